@@ -1,0 +1,66 @@
+"""What an environment is here: rules over arrays, with one row per episode in progress."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+from gymnasium import spaces
+
+State = dict[str, np.ndarray]
+
+MAX_HORIZON = 50_000
+
+
+class Dynamics(ABC):
+    """An environment's parameters and rules. All that changes in an episode lives in a `State`."""
+
+    horizon: int
+
+    @property
+    @abstractmethod
+    def observation_space(self) -> spaces.Box: ...
+
+    @property
+    @abstractmethod
+    def action_space(self) -> spaces.Space: ...
+
+    @abstractmethod
+    def start(self, n_lanes: int, rng: np.random.Generator) -> State:
+        """The first state of `n_lanes` independent episodes."""
+
+    @abstractmethod
+    def step(self, state: State, actions: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Advance `state` in place. Returns each lane's reward and whether its episode ended."""
+
+    @abstractmethod
+    def observe(self, state: State) -> np.ndarray:
+        """A new float32 array with one observation per lane."""
+
+    def restart(self, state: State, lanes: np.ndarray, rng: np.random.Generator) -> None:
+        """Begin new episodes in the lanes that the boolean mask selects."""
+        if lanes.any():
+            put(state, lanes, self.start(int(lanes.sum()), rng))
+
+    def checked(self, actions: object, n_lanes: int) -> np.ndarray:
+        """A caller's actions as an array with one row per lane. Continuous ones are clipped to their bounds."""
+        space, array = self.action_space, np.asarray(actions)
+        shape = (n_lanes, *(space.shape or ()))
+        if array.size == np.prod(shape):
+            if isinstance(space, spaces.Box) and np.isfinite(array).all():
+                return array.reshape(shape).clip(space.low, space.high)
+            if isinstance(space, spaces.Discrete) and ((array >= 0) & (array < space.n) & (array % 1 == 0)).all():
+                return array.reshape(shape)
+        raise ValueError(f"Expected {n_lanes} action(s) in {space}, got {actions!r}")
+
+
+def take(state: State, lanes: np.ndarray) -> State:
+    return {name: values[lanes] for name, values in state.items()}
+
+
+def put(state: State, lanes: np.ndarray, part: State) -> None:
+    for name, values in part.items():
+        state[name][lanes] = values
+
+
+def real_vector(size: int) -> spaces.Box:
+    """Bounds that no parameter moves, so that a trained model also fits the env under other parameters."""
+    return spaces.Box(-1e6, 1e6, (size,), np.float32)
