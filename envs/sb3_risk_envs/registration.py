@@ -18,7 +18,8 @@ DYNAMICS: dict[str, type[Dynamics]] = {
 }
 
 
-def make_env(name: str, /, **kwargs: Any) -> ArrayEnv:
+def make_env(name: str, /, render_mode: str | None = None, **kwargs: Any) -> ArrayEnv:
+    # SB3 and RL Zoo ask every env for a render mode. These have nothing to draw.
     return ArrayEnv(DYNAMICS[name](**kwargs))
 
 
@@ -29,6 +30,7 @@ def make_vector_env(name: str, /, num_envs: int = 1, **kwargs: Any) -> ArrayVect
 def register_envs() -> None:
     for name in DYNAMICS:
         _register(name, entry_point=partial(make_env, name), vector_entry_point=partial(make_vector_env, name))
+    _register("RiskyLunarLander-v0", entry_point="sb3_risk_envs.lunar_lander:RiskyLunarLander", max_episode_steps=1000)
 
 
 def _register(name: str, **spec: Any) -> None:

@@ -1,0 +1,42 @@
+"""Risk-sensitive reinforcement learning for Stable-Baselines3. Importing this also registers the environments."""
+
+from sb3_risk import measures
+from sb3_risk.algorithms.gini_pg import GiniPG
+from sb3_risk.algorithms.per_step import MVPI, MVPITD3, TRVO
+from sb3_risk.algorithms.r2pg import R2PG
+from sb3_risk.algorithms.risk_pg import MeanVarPG, Reinforce, RiskPG
+from sb3_risk.algorithms.risk_ppo import RiskPPO
+from sb3_risk.algorithms.two_timescale import MVP, SCPG, TamarPG
+from sb3_risk.batched_env import make_batched_env
+from sb3_risk.callbacks import RiskEvalCallback
+from sb3_risk.evaluation import evaluate_risk
+from sb3_risk.frontiers import Frontier, frontier
+from sb3_risk.limits import Limit
+from sb3_risk.report import RiskReport, compare
+from sb3_risk.wrappers import ObserveProgress, VecObserveProgress
+
+__all__ = [
+    "MVP",
+    "MVPI",
+    "MVPITD3",
+    "R2PG",
+    "SCPG",
+    "TRVO",
+    "Frontier",
+    "GiniPG",
+    "Limit",
+    "MeanVarPG",
+    "ObserveProgress",
+    "Reinforce",
+    "RiskEvalCallback",
+    "RiskPG",
+    "RiskPPO",
+    "RiskReport",
+    "TamarPG",
+    "VecObserveProgress",
+    "compare",
+    "evaluate_risk",
+    "frontier",
+    "make_batched_env",
+    "measures",
+]

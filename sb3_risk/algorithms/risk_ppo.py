@@ -1,0 +1,163 @@
+"""RiskPPO: PPO on the influence function of any risk measure, under any limits."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.utils import FloatSchedule
+
+from sb3_risk.algorithms.episodic import K, EpisodicAlgorithm
+from sb3_risk.env_setup import AnyEnv
+from sb3_risk.limits import Limit
+from sb3_risk.measures import Mean, RiskMeasure
+from sb3_risk_envs.checks import check_count, check_number
+
+RECENT_EPISODES = 4096
+RECENT_BATCHES = 7
+CLOSING_SHARE = 0.1
+
+
+class RiskPPO(EpisodicAlgorithm):
+    """PPO (Schulman et al. 2017) on the game that pays u(R) at each episode's end, with u refitted to every batch.
+
+    With limits, u is the influence of the Lagrangian risk − Σ multiplier·violation.
+
+    :param risk: the objective; by default the mean
+    :param limits: bounds that the returns must meet. `learn` warns of any that they do not.
+    :param batch_size: steps per minibatch; by default a quarter of the batch
+    """
+
+    peak_learning_rate = 3e-3
+    batches_per_run = 250
+
+    def __init__(
+        self,
+        policy: str | type[BasePolicy],
+        env: AnyEnv | None,
+        learning_rate: float | Schedule | None = None,
+        *,
+        risk: RiskMeasure | None = None,
+        limits: Sequence[Limit] = (),
+        batch_size: int | None = None,
+        n_epochs: int = 2,
+        clip_range: float | Schedule = 0.2,
+        clip_range_vf: None = None,
+        target_kl: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.risk = Mean() if risk is None else risk
+        self.limits = limits
+        self.batch_size = batch_size
+        self.n_epochs = n_epochs
+        self.clip_range = clip_range
+        self.clip_range_vf = clip_range_vf
+        self.target_kl = target_kl
+        self.recent_returns: list[float] = []
+        self.limit_pressures: dict[str, float] = {}
+        self.unmet_limits: list[str] = []
+        super().__init__(policy, env, learning_rate, **kwargs)
+
+    def _check_settings(self) -> None:
+        if not isinstance(self.limits, list | tuple) or not all(isinstance(limit, Limit) for limit in self.limits):
+            raise TypeError(f"limits must be a list of Limit, got {self.limits!r}")
+        check_count("n_epochs", self.n_epochs)
+        if self.batch_size is not None:
+            check_count("batch_size", self.batch_size)
+        for name in ("clip_range", "target_kl"):
+            if (value := getattr(self, name)) is not None and not callable(value):
+                check_number(name, value, above=0)
+        if self.clip_range_vf is not None:
+            raise ValueError("clip_range_vf is not supported: the critic predicts a standardised utility, not rewards")
+        super()._check_settings()
+
+    def train(self) -> None:
+        buffer = self.rollout_buffer
+        size = self.batch_size or self._minibatch_size(K["nmb"])
+        minibatches = [steps for _ in range(self.n_epochs) for steps in buffer.minibatches(size, self.rng)]
+        clip_range = FloatSchedule(self.clip_range)(self._current_progress_remaining)
+        with self._update(self._utilities(), minibatches):
+            for steps in minibatches:
+                batch = buffer.batch(steps)
+                scores = self.actor.score(batch)
+                log_ratios = (scores.log_probs - batch.old_log_probs).clamp(max=20)
+                if self.target_kl is not None and _kl(log_ratios) > 1.5 * self.target_kl:
+                    break
+                ratios = log_ratios.exp()
+                # Where the clip binds, the surrogate is flat.
+                with th.no_grad():
+                    free = (ratios - 1) * batch.advantages.sign() < clip_range
+                gain = ratios @ (batch.advantages * free) + self._exploration_bonus(scores)
+                self.policy.optimizer.zero_grad()
+                (-gain / len(steps)).backward()
+                self._step()
+        self.logger.record("train/approx_kl", _kl(log_ratios))
+        self.logger.record("train/clip_fraction", ((log_ratios.exp() - 1).abs() > clip_range).float().mean().item())
+        self.logger.record("train/entropy", scores.entropy.mean().item())
+
+    def _utilities(self) -> np.ndarray:
+        """u for the batch. Recent returns help to place it: a small batch alone often holds no rare loss at all."""
+        returns = self.rollout_buffer.episode_returns
+        pool, batch = np.append(returns, self.recent_returns), slice(len(returns))
+        self.recent_returns = pool[: min(K["pool"], RECENT_BATCHES * len(returns))].tolist()
+        utilities = self._blended(self._influence(self.risk, pool)[batch])
+        if self.limits:
+            size = self._running_size("objective", utilities - utilities.mean())
+            for index, limit in enumerate(self.limits):
+                influence = self._influence(limit.measure, pool)
+                multiplier = self._multipliers[index] = size * self._adjust_pressure(limit, pool, influence)
+                utilities = utilities + multiplier * limit.sign * influence[batch]
+                self.logger.record(f"limits/{index}_value", limit.measure(returns))
+                self.logger.record(f"limits/{index}_multiplier", multiplier)
+            if self._run_progress > 1 - CLOSING_SHARE:
+                self._closing_returns.append(returns)
+        return utilities
+
+    def _adjust_pressure(self, limit: Limit, returns: np.ndarray, influence: np.ndarray) -> float:
+        """The limit's multiplier per unit of the objective's noise, by proportional-integral control.
+
+        The violation is counted in units of one episode's noise, so that the gains suit rewards of any size.
+        """
+        noise = self._running_size(str(limit), influence - influence.mean())
+        error = float(np.clip(limit.violation(returns) / noise, -0.1, 0.1))
+        pressure = self.limit_pressures.get(str(limit), 0.0)
+        pressure += K["ki"] * min(self._batch_share, 0.02) * error * (1 + pressure)
+        # The sweep breaks the limit on purpose, which must not wind the integral up.
+        pressure = float(np.clip(pressure, 0, K["cap"] if self._sweeps and self.warmup_progress < 1 else 1000))
+        self.limit_pressures[str(limit)] = pressure
+        return max(0.0, pressure + K["kp"] * error * (1 + pressure)) / noise
+
+    def _score(self, returns: np.ndarray) -> float:
+        violations = [limit.violation(returns) for limit in self.limits]
+        return self.risk(returns) - float(np.dot(self._multipliers, violations))
+
+    def _restore_best_candidate(self) -> None:
+        super()._restore_best_candidate()
+        self.recent_returns = []
+
+    def _begin_run(self, budget: int) -> None:
+        super()._begin_run(budget)
+        self._multipliers = [0.0] * len(self.limits)
+        self._closing_returns: list[np.ndarray] = []
+
+    def _end_run(self) -> None:
+        super()._end_run()
+        returns = np.concatenate(self._closing_returns or [self.recent_returns])
+        unmet = [limit for limit in self.limits if len(returns) and not limit.is_met(returns)]
+        self.unmet_limits = [str(limit) for limit in unmet]
+        for limit in unmet:
+            warnings.warn(
+                f"The limit {limit} was not met: over the last {len(returns):,} episodes it stood at "
+                f"{limit.measure(returns):.4g}. It may be out of reach, or need a longer run.",
+                stacklevel=3,
+            )
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_closing_returns"]
+
+
+def _kl(log_ratios: th.Tensor) -> float:
+    return (log_ratios.expm1() - log_ratios).mean().item()

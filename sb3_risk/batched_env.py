@@ -1,0 +1,111 @@
+"""SB3's `VecEnv` over the array dynamics of `sb3_risk_envs`."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
+
+from sb3_risk_envs import ArrayEnv, ArrayVectorEnv, Dynamics
+from sb3_risk_envs.checks import check_count
+
+MAX_LANES = 1_000_000
+
+
+class BatchedVecEnv(VecEnv):
+    """`n_envs` lanes of `dynamics`, stepped by array operations. Like a `Monitor`, it reports `info["episode"]`."""
+
+    def __init__(self, dynamics: Dynamics, n_envs: int, seed: int | None = None) -> None:
+        check_count("n_envs", n_envs, at_most=MAX_LANES)
+        self.dynamics = dynamics
+        self.render_mode = None
+        super().__init__(n_envs, dynamics.observation_space, dynamics.action_space)
+        self.np_random = np.random.default_rng(seed)
+        self._start_time = time.time()
+
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        # One stream for all lanes. SB3's `seed + lane` would make seeds 0 and 1 share all lanes but one.
+        self.np_random = np.random.default_rng(seed)
+        return [seed] * self.num_envs
+
+    def reset(self) -> np.ndarray:
+        self.state = self.dynamics.start(self.num_envs, self.np_random)
+        self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
+        return self.dynamics.observe(self.state)
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._actions = self.dynamics.checked(actions, self.num_envs)
+
+    def step_wait(self) -> VecEnvStepReturn:
+        rewards, dones = self.dynamics.step(self.state, self._actions, self.np_random)
+        self._returns += rewards
+        self._lengths += 1
+        observations = self.dynamics.observe(self.state)
+        infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
+        if dones.any():
+            elapsed = time.time() - self._start_time
+            for lane in np.flatnonzero(dones):
+                infos[lane] = final_info(observations[lane], self._returns[lane], self._lengths[lane], elapsed)
+            self._returns[dones], self._lengths[dones] = 0, 0
+            self.dynamics.restart(self.state, dones, self.np_random)
+            observations = self.dynamics.observe(self.state)
+        return observations, rewards, dones, infos
+
+    def close(self) -> None:
+        """There is nothing to release."""
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        value = vars(self)[attr_name] if attr_name in vars(self) else getattr(self.dynamics, attr_name)
+        return [value for _ in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        if attr_name not in vars(self):
+            raise AttributeError(f"Cannot set {attr_name}: parameters are fixed. Make a new env and call set_env.")
+        setattr(self, attr_name, value)
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        raise AttributeError(f"Cannot call {method_name}: the lanes of a batched env are array rows, not objects")
+
+    def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
+        return [wrapper_class is Monitor for _ in self._get_indices(indices)]
+
+
+class SingleLaneVecEnv(DummyVecEnv):
+    """What SB3 makes of one env, marked so that whole episodes can be played on its dynamics many at a time."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__([lambda: Monitor(env)])
+        self.dynamics: Dynamics = env.get_wrapper_attr("dynamics")
+
+
+def make_batched_env(
+    env_id: str, n_envs: int = 512, env_kwargs: dict[str, Any] | None = None, seed: int | None = None
+) -> VecEnv:
+    """`n_envs` copies of an env as an SB3 `VecEnv`: array dynamics where the env has them, else a `DummyVecEnv`."""
+    check_count("n_envs", n_envs, at_most=MAX_LANES)
+    env = gym.make(env_id, **(env_kwargs or {}))
+    if dynamics := array_dynamics(env):
+        return BatchedVecEnv(dynamics, n_envs, seed)
+    env.close()
+    first_seed = None if seed is None else int(np.random.default_rng(seed).integers(2**31))
+    return make_vec_env(env_id, n_envs, first_seed, env_kwargs=env_kwargs)
+
+
+def array_dynamics(env: object) -> Dynamics | None:
+    """The dynamics behind `env`, unless a wrapper or subclass could change or record what happens."""
+    while type(env) in (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker):
+        env = env.env  # type: ignore[attr-defined]
+    if type(env) in (ArrayEnv, ArrayVectorEnv, BatchedVecEnv, SingleLaneVecEnv):
+        return env.dynamics  # type: ignore[attr-defined]
+    return None
+
+
+def final_info(observation: np.ndarray, total: float, length: int, elapsed: float) -> dict[str, Any]:
+    """The `info` that SB3 expects on an episode's last step."""
+    episode = {"r": float(total), "l": int(length), "t": elapsed}
+    return {"terminal_observation": observation, "TimeLimit.truncated": False, "episode": episode}

@@ -1,0 +1,61 @@
+"""Turns whatever a user passes as `env` into a `VecEnv`, and refuses one that would give wrong numbers."""
+
+from collections.abc import Iterator
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import VectorEnv
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecNormalize
+
+from sb3_risk.batched_env import BatchedVecEnv, SingleLaneVecEnv, array_dynamics
+from sb3_risk.gymnasium_vector import GymnasiumVecEnv
+
+AnyEnv = str | gym.Env | VecEnv | VectorEnv
+
+
+def as_vec_env(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+    if isinstance(env, str):
+        env = gym.make(env)
+    dynamics = array_dynamics(env)
+    if isinstance(env, VectorEnv):
+        env = BatchedVecEnv(dynamics, env.num_envs) if dynamics else GymnasiumVecEnv(env)
+    elif isinstance(env, gym.Env) and dynamics:
+        env = SingleLaneVecEnv(env)
+    return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+
+
+def check_trainable(env: VecEnv) -> None:
+    """Refuse spaces that SB3's policies mishandle silently, and a wrapper that hides the real rewards."""
+    observed = env.observation_space
+    for space in (env.action_space, *(observed.values() if isinstance(observed, spaces.Dict) else [observed])):
+        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and np.any(space.start != 0):
+            raise ValueError(f"{space} must have start=0, because SB3's policies count from 0. Shift it in a wrapper.")
+    if isinstance(env.action_space, spaces.Box) and not np.issubdtype(env.action_space.dtype, np.floating):
+        raise ValueError(f"The action space {env.action_space} is an integer Box. Use Discrete or MultiDiscrete.")
+    if any(env.env_is_wrapped(gym.wrappers.NormalizeReward)):
+        raise ValueError("NormalizeReward would change the objective as it runs. Remove it, or use VecNormalize.")
+
+
+def reward_normalizer(env: VecEnv) -> VecNormalize | None:
+    """The innermost `VecNormalize`, whose `get_original_reward()` is the real reward."""
+    return next((layer for layer in reversed(list(_layers(env))) if isinstance(layer, VecNormalize)), None)
+
+
+def share_an_env(first: VecEnv, second: VecEnv) -> bool:
+    """Whether stepping one moves the other."""
+    return bool(_stepped_objects(first) & _stepped_objects(second))
+
+
+def _layers(env: VecEnv) -> Iterator[VecEnv]:
+    while isinstance(env, VecEnvWrapper):
+        yield env
+        env = env.venv
+
+
+def _stepped_objects(env: VecEnv) -> set[int]:
+    base = env.unwrapped
+    if isinstance(base, DummyVecEnv):
+        return {id(lane.unwrapped) for lane in base.envs}
+    return {id(base.env.unwrapped if isinstance(base, GymnasiumVecEnv) else base)}
