@@ -5,6 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from sb3_risk_envs.allocation import Allocation
 from sb3_risk_envs.dynamics import Dynamics
 from sb3_risk_envs.hedging import Hedging
 from sb3_risk_envs.option import AmericanOption
@@ -14,6 +15,7 @@ from sb3_risk_envs.views import ArrayEnv, ArrayVectorEnv
 DYNAMICS: dict[str, type[Dynamics]] = {
     "Portfolio-v0": Portfolio,
     "AmericanOption-v0": AmericanOption,
+    "Allocation-v0": Allocation,
     "Hedging-v0": Hedging,
 }
 
