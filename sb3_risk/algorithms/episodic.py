@@ -29,7 +29,7 @@ from sb3_risk.policies import update_scaling
 from sb3_risk.threads import alongside
 from sb3_risk_envs.checks import check_number
 
-K = dict(ent=0.01, bar=0.003, fade=0.8, lam=6, lam0=0.5, ema=0.1, smema=0.05, steps=5_000_000, mineps=16, clr=3e-3, cmb=2, sdk=3.5, sdp=2, entb=0.0, ki=150, kp=5, cap=3, nmb=4, pool=4096)
+K = dict(sharp=0, lam1=1, ent=0.01, bar=0.003, fade=0.8, lam=6, lam0=0.5, ema=0.1, smema=0.05, steps=5_000_000, mineps=16, clr=3e-3, cmb=2, sdk=3.5, sdp=2, entb=0.0, ki=150, kp=5, cap=3, nmb=4, pool=4096)
 
 
 class EpisodicAlgorithm(EpisodeCollector):
@@ -267,7 +267,7 @@ class EpisodicAlgorithm(EpisodeCollector):
         self.logger.record("train/learning_rate", learning_rate)
         if self.ent_coef is None:
             fade = max(0.0, 1 - self._run_progress / K["fade"])
-            self._bonus_weights = (K["entb"] if isinstance(self.action_space, spaces.Box) else K["ent"]) * fade, K["bar"] * fade
+            self._bonus_weights = (K["entb"] if isinstance(self.action_space, spaces.Box) else K["ent"]) * fade - K["sharp"] * max(0, self._run_progress - K["fade"]) / (1 - K["fade"]), K["bar"] * fade
         else:
             self._bonus_weights = FloatSchedule(self.ent_coef)(self._current_progress_remaining), 0.0
 
@@ -287,7 +287,7 @@ class EpisodicAlgorithm(EpisodeCollector):
             offsets = utilities - self._average("utility", utilities.mean(), rate=K["ema"])
             scale = self._running_size("utility_offset", offsets)
             values = self.critic.predict(buffer)
-            default_lambda = max(K["lam0"], 1 - K["lam"] * buffer.n_episodes / buffer.pos)
+            default_lambda = float(np.clip(1 - K["lam"] * buffer.n_episodes / buffer.pos, K["lam0"], K["lam1"]))
             gae_lambda = default_lambda if self.gae_lambda is None else self.gae_lambda
             advantages = buffer.generalized_advantages(offsets / scale, values, gae_lambda)
             targets, advantages = advantages + values, np.float64(scale) * advantages

@@ -1,0 +1,1 @@
+"""RL Baselines3 Zoo as the command line for these algorithms: `python -m sb3_risk.zoo train|enjoy ...`."""
