@@ -4,16 +4,11 @@ import itertools
 
 import gymnasium as gym
 import numpy as np
-import torch as th
 from gymnasium import spaces
 from scipy import stats
 
+from benchmarks.scoring import action_distribution
 from sb3_risk.measures import CVaR, Entropic, MeanStd, MeanVariance
-
-
-def action_distribution(model, observations):
-    with th.no_grad():
-        return model.policy.get_distribution(model.policy.obs_to_tensor(np.array(observations))[0]).distribution
 
 
 class Sizing(gym.Env):

@@ -93,6 +93,9 @@ class SafeSaving(BaseAlgorithm):
     def _read_manifest(cls, content: io.BytesIO, path: File) -> dict[str, Any]:
         try:
             with zipfile.ZipFile(content) as archive:
+                # A cut file can still open as a zip, since the weights inside it are zips too.
+                if "data" not in archive.namelist():
+                    raise zipfile.BadZipFile("it has no model data")
                 if MANIFEST not in archive.namelist():
                     raise ValueError(
                         f"{path} was not saved by {cls._algorithm_name()} or any sb3_risk algorithm. "

@@ -29,7 +29,7 @@ from sb3_risk.policies import update_scaling
 from sb3_risk.threads import alongside
 from sb3_risk_envs.checks import check_number
 
-K = dict(sharp=0, lam1=1, ent=0.01, bar=0.003, fade=0.8, lam=6, lam0=0.5, ema=0.1, smema=0.05, steps=5_000_000, mineps=16, clr=3e-3, cmb=2, sdk=3.5, sdp=2, entb=0.0, ki=150, kp=5, cap=3, nmb=4, pool=4096)
+K = dict(sharp=0, lam1=.97, ent=0.01, bar=0.003, fade=0.8, lam=6, lam0=0.5, ema=0.1, smema=0.05, steps=5_000_000, mineps=8, clr=3e-3, cmb=2, sdk=3.5, sdp=2, entb=0.0, ki=150, kp=5, cap=3, nmb=4, pool=4096)
 
 
 class EpisodicAlgorithm(EpisodeCollector):
