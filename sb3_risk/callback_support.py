@@ -73,6 +73,8 @@ def replay(
         if any_done:
             for lane in np.flatnonzero(done):
                 ended = episodes[tick, lane]
-                infos[lane] = final_info(final_observations[ended], totals[ended], buffer.episode_lengths[ended], elapsed)
+                infos[lane] = final_info(
+                    final_observations[ended], totals[ended], buffer.episode_lengths[ended], elapsed
+                )
         new_obs = new_observations[tick]
         yield n_live, {"actions": actions, "rewards": rewards, "dones": done, "infos": infos, "new_obs": new_obs}

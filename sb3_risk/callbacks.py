@@ -108,7 +108,12 @@ class RiskEvalCallback(EvalCallback):
                 objectives=self.evaluations_objectives,
             )
         mean, std = report.returns.mean(), report.returns.std()
-        for name, value in {"objective": objective, "mean_reward": mean, "std_reward": std, "limits_missed": len(missed)}.items():
+        for name, value in {
+            "objective": objective,
+            "mean_reward": mean,
+            "std_reward": std,
+            "limits_missed": len(missed),
+        }.items():
             self.logger.record(f"eval/{name}", float(value))
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(self.num_timesteps)

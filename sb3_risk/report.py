@@ -72,7 +72,9 @@ class RiskReport:
     def to_frame(self, alpha: float = 0.05, confidence: float = 0.95) -> pd.DataFrame:
         """One row per statistic, with the columns value, low and high."""
         measures = {"mean": Mean(), "std": Std(), "gini": GiniDeviation(), "VaR": VaR(alpha), "CVaR": CVaR(alpha)}
-        rows = {name: (measure(self.returns), *self.interval(measure, confidence)) for name, measure in measures.items()}
+        rows = {
+            name: (measure(self.returns), *self.interval(measure, confidence)) for name, measure in measures.items()
+        }
         # No sample can bound the worst case from below.
         rows["worst"] = (self.returns.min(), -math.inf, self.returns.min())
         if note := self.tail_note(CVaR(alpha)):

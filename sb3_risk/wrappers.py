@@ -52,13 +52,17 @@ class _Progress:
 
     def observe(self, observation: Any, lane: int) -> Rows:
         is_dict = isinstance(observation, dict)
-        batch = {key: np.asarray(value)[None] for key, value in observation.items()} if is_dict else np.array([observation])
+        batch = (
+            {key: np.asarray(value)[None] for key, value in observation.items()} if is_dict else np.array([observation])
+        )
         return select(self.observe_batch(batch, [lane]), 0)
 
     def observe_batch(self, observations: Rows, lanes: Any = slice(None)) -> Rows:
         extra = np.stack([self.elapsed[lanes], self.returns[lanes] / self._return_scale], axis=1, dtype=np.float32)
         if isinstance(self.space, spaces.Dict):
-            return (observations if isinstance(observations, dict) else {"observation": observations}) | {"progress": extra}
+            return (observations if isinstance(observations, dict) else {"observation": observations}) | {
+                "progress": extra
+            }
         if not isinstance(self._inner, spaces.Box):
             observations = np.array([spaces.flatten(self._inner, row) for row in observations])
         return np.concatenate([observations.reshape(len(extra), -1), extra], axis=1, dtype=np.float32)

@@ -58,7 +58,9 @@ def test_later_prices_never_change_an_earlier_observation():
 @pytest.mark.parametrize("sampling", ["bootstrap", "window"])
 @pytest.mark.parametrize(("period", "rows"), [("train", slice(60)), ("test", slice(60, None))])
 def test_episodes_use_all_of_their_period_and_nothing_else(sampling, period, rows):
-    env = gym.make("Allocation-v0", prices=PRICES, split="2020-03-25", period=period, sampling=sampling, horizon=5, cost=0)
+    env = gym.make(
+        "Allocation-v0", prices=PRICES, split="2020-03-25", period=period, sampling=sampling, horizon=5, cost=0
+    )
     env.reset(seed=0)
     seen = {round(env.step([1, 0, 0])[1], 12) for _ in range(1500) if env.reset() for _ in range(5)}
     assert seen == set(np.log(PRICES["A"].iloc[rows]).diff().dropna().round(12))

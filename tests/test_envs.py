@@ -110,7 +110,9 @@ def test_option_optima_against_every_policy_on_a_small_lattice():
     exact = ExactOption(AmericanOption(horizon=4, put_strike=1.1, up=1.3, down=0.85, p_up=0.4, discount=0.97))
     found = [exact.distribution(lambda _, stops=stops: stops) for stops in itertools.product((0, 1), repeat=10)]
     for aversion in (0.5, 3, 20):
-        assert exact.best_mean_variance(aversion) == pytest.approx(max(d.mean() - aversion * d.variance() for d in found))
+        assert exact.best_mean_variance(aversion) == pytest.approx(
+            max(d.mean() - aversion * d.variance() for d in found)
+        )
     assert exact.best_cvar(0.6) == pytest.approx(max(d.cvar(0.6) for d in found))
     assert exact.best_mean_gini(1) == pytest.approx(max(d.mean() - d.gini_deviation() for d in found))
 
@@ -135,7 +137,9 @@ def test_exact_distribution_matches_play_and_ties_exactly():
     assert len(exact.returns) == 41
     assert set(returns) <= set(exact.returns)
     sampled = [returns.mean(), returns.var(), GiniDeviation()(returns), CVaR(0.25)(returns)]
-    assert sampled == pytest.approx([exact.mean(), exact.variance(), exact.gini_deviation(), exact.cvar(0.25)], abs=0.004)
+    assert sampled == pytest.approx(
+        [exact.mean(), exact.variance(), exact.gini_deviation(), exact.cvar(0.25)], abs=0.004
+    )
 
 
 @pytest.mark.parametrize(("option_type", "holdings", "payoff"), [("call", [0.5, 0.8], 0), ("put", [-0.5, -0.8], 5)])
@@ -181,7 +185,10 @@ def test_lander_differs_from_gymnasiums_only_on_a_right_landing():
 
 def test_a_missing_box2d_names_the_install_command():
     code = "import sys; sys.modules['Box2D'] = None; import gymnasium, sb3_risk_envs; gymnasium.make('RiskyLunarLander-v0')"
-    assert "needs Box2D: pip install" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert (
+        "needs Box2D: pip install"
+        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    )
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,9 @@ def test_returns_are_free_of_length_bias():
 
 @pytest.mark.parametrize("algorithm", [PPO, SAC, QRDQN, RecurrentPPO])
 def test_any_model_is_sampled_unless_told_otherwise(algorithm):
-    env = Scripted(observation_space=spaces.Discrete(1), action_space=spaces.Discrete(2) if algorithm is QRDQN else None)
+    env = Scripted(
+        observation_space=spaces.Discrete(1), action_space=spaces.Discrete(2) if algorithm is QRDQN else None
+    )
     extra = {"buffer_size": 10} if algorithm in (SAC, QRDQN) else {}
     model = algorithm("MlpLstmPolicy" if algorithm is RecurrentPPO else "MlpPolicy", env, **extra)
     model.exploration_rate = 0.5
@@ -114,10 +116,16 @@ def show(callback, model, *payoffs):
 
 @pytest.mark.parametrize(
     ("settings", "best"),
-    [({"risk": MeanVariance(1)}, 1), ({"risk": Mean()}, 0), ({"risk": Mean(), "limits": [Limit(Std(), at_most=0.5)]}, 2)],
+    [
+        ({"risk": MeanVariance(1)}, 1),
+        ({"risk": Mean()}, 0),
+        ({"risk": Mean(), "limits": [Limit(Std(), at_most=0.5)]}, 2),
+    ],
 )
 def test_the_best_model_is_chosen_by_its_own_objective(settings, best, tmp_path):
-    callback = RiskEvalCallback(Scripted(), eval_freq=1, n_eval_episodes=200, best_model_save_path=tmp_path, log_path=tmp_path)
+    callback = RiskEvalCallback(
+        Scripted(), eval_freq=1, n_eval_episodes=200, best_model_save_path=tmp_path, log_path=tmp_path
+    )
     model = small(RiskPPO, Scripted(), **settings)
     show(callback, model, (10, 5), (5, 1), (2, 0.1), (1, 0.1))
     saved = RiskPPO.load(tmp_path / "best_model")

@@ -48,7 +48,9 @@ def test_fast_actor_matches_sb3s_distribution(action_space, observation_space, n
         expected = distribution.distribution.probs.detach()[0]
         np.testing.assert_allclose(np.bincount(actions, minlength=4) / 2048, expected, atol=0.04)
     else:
-        assert stats.kstest(distribution.distribution.cdf(th.tensor(actions)).detach().ravel(), "uniform").pvalue > 0.001
+        assert (
+            stats.kstest(distribution.distribution.cdf(th.tensor(actions)).detach().ravel(), "uniform").pvalue > 0.001
+        )
 
 
 @pytest.mark.parametrize("unit", [1e-9, 1e9])

@@ -26,7 +26,9 @@ def test_vec_normalize_scales_but_never_clips():
 def test_no_aversion_is_ppo_even_at_a_time_limit():
     ours = small(MVPI, Scripted(truncate=True), risk_aversion=0).learn(64)
     settings = {"n_steps": 32, "batch_size": 32, "seed": 0, "policy_kwargs": {"net_arch": [8]}}
-    np.testing.assert_allclose(weights(ours), weights(PPO("MlpPolicy", Scripted(truncate=True), **settings).learn(64)), atol=1e-6)
+    np.testing.assert_allclose(
+        weights(ours), weights(PPO("MlpPolicy", Scripted(truncate=True), **settings).learn(64)), atol=1e-6
+    )
 
 
 def test_td3_stores_real_rewards_and_samples_transformed_ones():

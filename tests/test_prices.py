@@ -18,7 +18,16 @@ def load(tmp_path):
     return load
 
 
-SPELLINGS = ["%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%Y%m%d", "%Y/%m/%d", "%d-%b-%y", "%B %d, %Y", "%Y-%m-%dT00:00:00-05:00"]
+SPELLINGS = [
+    "%d/%m/%Y",
+    "%m/%d/%y",
+    "%d.%m.%Y",
+    "%Y%m%d",
+    "%Y/%m/%d",
+    "%d-%b-%y",
+    "%B %d, %Y",
+    "%Y-%m-%dT00:00:00-05:00",
+]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +71,12 @@ def test_xlsx(tmp_path):
         ("d,A\n2024-01-01,1\n2024-01-02,\n2024-01-03,3", "Row 3, column A.*gap", {"missing": "ffill"}, [1, 1, 3]),
         ("d,A,B\n2024-01-01,1,1\n2024-01-02,2", "Row 3, column B.*unequal.*missing=", {"missing": "ffill"}, [1]),
         ("d,A,B\n2024-01-01,1,x\n2024-01-02,2,y", "Row 2, column B.*columns=", {"columns": ["a"]}, [1, 2]),
-        ("d,A\n2024-01-01,1\n2024-01-02,2\n2024-01-03,3\n2024-06-03,4", "Row 5.*max_gap", {"max_gap_days": 200}, [1, 2, 3, 4]),
+        (
+            "d,A\n2024-01-01,1\n2024-01-02,2\n2024-01-03,3\n2024-06-03,4",
+            "Row 5.*max_gap",
+            {"max_gap_days": 200},
+            [1, 2, 3, 4],
+        ),
         ("d,A\n2024 day 001,1", "date_format=", {"date_format": "%Y day %j"}, [1]),
         ("é,A\n2024-01-01,1".encode("cp1252"), "encoding=", {"encoding": "cp1252"}, [1]),
         ("d,Open,High,Low,A\n2024-01-01,1,1,1,2", "one asset.*columns=", {"columns": ["A"]}, [2]),

@@ -81,7 +81,11 @@ def test_wrong_files_and_overrides(tmp_path):
     small(R2PG, "Portfolio-v0").save(tmp_path / "r2pg")
     PPO("MlpPolicy", "Portfolio-v0").save(tmp_path / "ppo")
     (tmp_path / "cut.zip").write_bytes((tmp_path / "r2pg.zip").read_bytes()[:-100])
-    for algorithm, name, cause in [(SCPG, "r2pg", "holds a R2PG"), (R2PG, "ppo", "from_model"), (R2PG, "cut", "truncated")]:
+    for algorithm, name, cause in [
+        (SCPG, "r2pg", "holds a R2PG"),
+        (R2PG, "ppo", "from_model"),
+        (R2PG, "cut", "truncated"),
+    ]:
         with pytest.raises(ValueError, match=cause):
             algorithm.load(tmp_path / name)
     with pytest.raises(TypeError, match="gama"):

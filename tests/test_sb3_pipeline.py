@@ -42,7 +42,9 @@ def test_n_steps_is_a_floor(env):
 @every_episodic
 def test_returns_are_the_real_rewards_in_float64(algorithm):
     rewards = [1e6, *[0.1] * 20, -1000, 1e-7]
-    env = VecMonitor(VecFrameStack(VecNormalize(make_vec_env(lambda: Scripted(rewards, truncate=True), 2).unwrapped), 2))
+    env = VecMonitor(
+        VecFrameStack(VecNormalize(make_vec_env(lambda: Scripted(rewards, truncate=True), 2).unwrapped), 2)
+    )
     batches = Batches()
     small(algorithm, env).learn(400, batches)
     np.testing.assert_allclose(np.concatenate(batches.returns), np.float32(rewards).sum(dtype=float), rtol=1e-15)
@@ -166,7 +168,9 @@ def subprocess_env():
 
 @every_algorithm
 def test_subprocesses_frame_stacks_extractors_and_tensorboard(algorithm, subprocess_env, tmp_path):
-    model = small(algorithm, subprocess_env, policy_kwargs={"features_extractor_class": Extractor}, tensorboard_log=tmp_path)
+    model = small(
+        algorithm, subprocess_env, policy_kwargs={"features_extractor_class": Extractor}, tensorboard_log=tmp_path
+    )
     layer = next(module for module in model.policy.modules() if isinstance(module, Extractor)).layer
     before = layer.weight.clone()
     model.learn(200)

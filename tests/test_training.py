@@ -207,7 +207,9 @@ def test_learning_in_a_loop_of_short_calls_is_risk_averse():
     assert HiddenDebt().exact_score(model) >= 0.97 * HiddenDebt().optimum()
 
 
-@pytest.mark.parametrize("space", [spaces.Box(-1, 1, (2,)), spaces.Discrete(3), IMAGE, spaces.Dict(a=spaces.Discrete(2))])
+@pytest.mark.parametrize(
+    "space", [spaces.Box(-1, 1, (2,)), spaces.Discrete(3), IMAGE, spaces.Dict(a=spaces.Discrete(2))]
+)
 def test_progress_wrappers(space):
     def progress(observation):
         return observation["progress"] if isinstance(observation, dict) else observation[..., -2:]

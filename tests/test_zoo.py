@@ -19,7 +19,9 @@ def zoo(folder, *arguments):
 
 
 def test_train_then_enjoy(tmp_path):
-    (tmp_path / "mine.yml").write_text("default: {policy: MlpPolicy, n_timesteps: 1e4, learning_rate: 1e-3, risk: CVaR(0.5)}")
+    (tmp_path / "mine.yml").write_text(
+        "default: {policy: MlpPolicy, n_timesteps: 1e4, learning_rate: 1e-3, risk: CVaR(0.5)}"
+    )
     zoo(tmp_path, "train", *ENV, "--conf-file", "mine.yml", "--eval-freq", "2000")
     run = tmp_path / "logs/riskppo/Portfolio-v0_1"
     evaluations, best = np.load(run / "evaluations.npz"), RiskPPO.load(run / "best_model")

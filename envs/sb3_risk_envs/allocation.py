@@ -66,7 +66,9 @@ class Allocation(Dynamics):
             )
 
         levels = self.prices.to_numpy()
-        self._growth = np.ascontiguousarray(np.column_stack([levels[1:] / levels[:-1], np.full(len(levels) - 1, 1 + cash_rate)]))
+        self._growth = np.ascontiguousarray(
+            np.column_stack([levels[1:] / levels[:-1], np.full(len(levels) - 1, 1 + cash_rate)])
+        )
         self._percent = np.ascontiguousarray(100 * np.log(self._growth[:, :-1]), np.float32)
         # Row i of these averages covers only the moves that end on or before date i.
         self._smoothing = 2 / (lookback + 1)
@@ -121,7 +123,9 @@ class Allocation(Dynamics):
 
     def observe(self, state: State) -> np.ndarray:
         progress = [state["time"][:, None] / self.horizon, state["log_growth"][:, None]]
-        return np.concatenate([state["weights"], state["mean"], np.sqrt(state["square"]), *progress], 1, dtype=np.float32)
+        return np.concatenate(
+            [state["weights"], state["mean"], np.sqrt(state["square"]), *progress], 1, dtype=np.float32
+        )
 
     def weights_of(self, actions: np.ndarray) -> np.ndarray:
         weights = actions.astype(float)

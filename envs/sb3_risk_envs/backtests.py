@@ -38,7 +38,9 @@ def backtest(
     names = [f"weight_{name}" for name in [*market.assets, "cash"]]
     table = pd.DataFrame(history[:, :-2], market.prices.index[rows.start + 1 : rows.stop + 1], names)
     drawdown = wealth / np.maximum.accumulate(wealth) - 1
-    return table.assign(cost=wealth[:-1] * history[:, -1], pnl=np.diff(wealth), wealth=wealth[1:], drawdown=drawdown[1:])
+    return table.assign(
+        cost=wealth[:-1] * history[:, -1], pnl=np.diff(wealth), wealth=wealth[1:], drawdown=drawdown[1:]
+    )
 
 
 def plot_backtest(tables: pd.DataFrame | Mapping[str, pd.DataFrame]) -> Any:

@@ -54,7 +54,9 @@ class Hedging(Dynamics):
             for row, column in np.argwhere(~(np.isfinite(paths) & (paths > 0)))[:1]:
                 raise ValueError(f"paths[{row}, {column}] is {paths[row, column]}, but a price must be positive")
             if self.horizon not in (Hedging.horizon, paths.shape[1] - 1):
-                raise ValueError(f"horizon={self.horizon} needs paths of {self.horizon + 1} prices, got {paths.shape[1]}")
+                raise ValueError(
+                    f"horizon={self.horizon} needs paths of {self.horizon + 1} prices, got {paths.shape[1]}"
+                )
             object.__setattr__(self, "paths", paths / paths[:, :1] * self.initial_price)
             object.__setattr__(self, "horizon", paths.shape[1] - 1)
         check_count("horizon", self.horizon, at_most=MAX_HORIZON)

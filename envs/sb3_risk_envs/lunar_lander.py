@@ -32,4 +32,10 @@ class RiskyLunarLander(LunarLander):
         landed, right = terminated and not self.lander.awake, observation[0] > 0  # type: ignore[union-attr]
         if landed and right:
             reward += self.noise_std * self.np_random.standard_normal()
-        return observation, float(reward), terminated, truncated, info | {"landed": landed, "side": "right" if right else "left"}
+        return (
+            observation,
+            float(reward),
+            terminated,
+            truncated,
+            info | {"landed": landed, "side": "right" if right else "left"},
+        )

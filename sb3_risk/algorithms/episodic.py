@@ -1,38 +1,30 @@
 """The base of the episode-return algorithms: from one utility per episode to a step of the policy."""
 
 import math
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule, explained_variance, update_learning_rate
 
-from sb3_risk import warmup
+from sb3_risk import defaults
 from sb3_risk.actor import Scores
-from sb3_risk.algorithms.collecting import EpisodeCollector
-from sb3_risk.batched_env import array_dynamics
+from sb3_risk.algorithms.warm_up import WarmingUp
 from sb3_risk.buffer import chunks
 from sb3_risk.critic import Critic, progress_of
 from sb3_risk.env_setup import AnyEnv
-from sb3_risk.limits import Limit
-from sb3_risk.measures import Mean, RiskMeasure
 from sb3_risk.measures.base import check_objective
-from sb3_risk.perceptron import ROW_BLOCK
 from sb3_risk.policies import update_scaling
 from sb3_risk.threads import alongside
 from sb3_risk_envs.checks import check_number
 
-K = dict(sharp=0, lam1=.97, ent=0.01, bar=0.003, fade=0.8, lam=6, lam0=0.5, ema=0.1, smema=0.05, steps=5_000_000, mineps=8, clr=3e-3, cmb=2, sdk=3.5, sdp=2, entb=0.0, ki=150, kp=5, cap=3, nmb=4, pool=4096)
 
-
-class EpisodicAlgorithm(EpisodeCollector):
+class EpisodicAlgorithm(WarmingUp):
     """Every objective here has the gradient E[u(R)·Σ∇log π]. A subclass's `train` supplies u.
 
     Arguments that SB3's PPO also has keep their meaning. `None` picks a value from the budget and the episodes' length.
@@ -50,11 +42,13 @@ class EpisodicAlgorithm(EpisodeCollector):
     :param max_episode_steps: a longer episode is an error
     """
 
-    risk: RiskMeasure
-    limits: Sequence[Limit] = ()
+    critic: Critic
 
-    peak_learning_rate: ClassVar[float] = 1e-2
-    batches_per_run: ClassVar[int] = 400
+    peak_learning_rate: ClassVar[float] = 5e-3
+    batches_per_run: ClassVar[int] = 800
+    most_timesteps: ClassVar[int] = 5_000_000
+    #: The starting weights of the entropy bonus and of the barrier.
+    exploration: ClassVar[tuple[float, float]] = (0.02, 0.01)
 
     def __init__(
         self,
@@ -66,7 +60,6 @@ class EpisodicAlgorithm(EpisodeCollector):
         baseline: bool = True,
         gae_lambda: float | None = None,
         normalize_advantage: bool = True,
-        risk_warmup: float | None = None,
         vf_coef: float = 0.5,
         max_grad_norm: float | None = None,
         _init_setup_model: bool = True,
@@ -76,34 +69,9 @@ class EpisodicAlgorithm(EpisodeCollector):
         super().__init__(policy, env, learning_rate=learning_rate, _init_setup_model=False, **shared, **kwargs)
         self.baseline = baseline
         self.normalize_advantage = normalize_advantage
-        self.risk_warmup = risk_warmup
-        self.warmup_progress = 0.0
         self.withheld_log_std: list[float] = []
-        self.best_mean_return: float | None = None
-        self.running_averages: dict[str, list[float]] = {}
         if _init_setup_model:
             self._setup_model()
-
-    @classmethod
-    def from_model(cls, model: OnPolicyAlgorithm, env: AnyEnv | None = None, **kwargs: Any) -> Self:
-        """Start from a copy of a trained PPO, A2C or sb3_risk model's policy, on `env` or else on that model's env."""
-        if not isinstance(model, OnPolicyAlgorithm):
-            raise TypeError(f"from_model needs an on-policy model such as PPO or A2C, got {type(model).__name__}")
-        if "policy_kwargs" in kwargs:
-            raise TypeError("from_model copies the model's architecture, so it takes no policy_kwargs")
-        if env is None and model.env is None:
-            raise ValueError("The model has no env: pass one as env=")
-        architecture = {name: value for name, value in model.policy_kwargs.items() if not name.startswith("optimizer")}
-        settings = {"policy_kwargs": architecture, "use_sde": model.use_sde, "_init_setup_model": False} | kwargs
-        new = cls(model.policy_class, model.env if env is None else env, **settings)
-        if (new.observation_space, new.action_space) != (model.observation_space, model.action_space):
-            raise ValueError("The env's observation and action spaces must be those of the model")
-        if model.get_vec_normalize_env() is not None and new.get_vec_normalize_env() is None:
-            raise ValueError("The model was trained under VecNormalize, so env must be wrapped in it too")
-        new.policy_class, new.policy_defaults = model.policy_class, dict(getattr(model, "policy_defaults", {}))
-        new._setup_model()
-        new.policy.load_state_dict(model.policy.state_dict())
-        return new
 
     def _check_settings(self) -> None:
         check_objective(self.risk)
@@ -123,104 +91,39 @@ class EpisodicAlgorithm(EpisodeCollector):
         if self.policy.optimizer_class is th.optim.Adam and "optimizer_kwargs" not in self.policy_kwargs:
             parameters, arguments = self.policy.parameters(), self.policy.optimizer_kwargs | {"fused": True}
             self.policy.optimizer = th.optim.Adam(parameters, self.lr_schedule(1), **arguments)
-        self._candidates = warmup.Candidates(self.policy, self.critic)
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", "critic", "critic.optimizer"], []
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_candidates"]
-
-    # ---- The size of a run and of its batches
-
-    @property
-    def _measures(self) -> list[RiskMeasure]:
-        return [self.risk, *(limit.measure for limit in self.limits)]
 
     def _least_episodes(self) -> int:
         return max(measure.min_episodes for measure in self._measures)
 
     def _default_timesteps(self) -> int:
-        return int(K["steps"])
+        return defaults.total_timesteps(self._vec_env, self.most_timesteps)
 
     def _default_batch(self) -> tuple[int, int]:
-        return max(K["mineps"], 4 * self._least_episodes()), int(np.clip(self._budget / self.batches_per_run, 256, 65_536))
+        return defaults.batch(self._budget, self.batches_per_run, self._least_episodes())
 
-    def _record_batch(self) -> None:
+    def _note_batch(self) -> None:
+        super()._note_batch()
         returns = self.rollout_buffer.episode_returns
         objective, mean = self.risk(returns), float(returns.mean())
-        for name, value in {"objective": objective, "mean": mean, "std": returns.std(), "risk": mean - objective}.items():
+        for name, value in {
+            "objective": objective,
+            "mean": mean,
+            "std": returns.std(),
+            "risk": mean - objective,
+        }.items():
             self.logger.record(f"risk/{name}", float(value))
         self.logger.record("rollout/episodes", len(returns))
 
-    # ---- Warming up
-
     def _begin_run(self, budget: int) -> None:
         super()._begin_run(budget)
-        # After a trial run, a longer one warms up afresh. The later calls of a loop do not.
-        if budget > 2 * self.lifetime_timesteps:
-            self.warmup_progress = 0.0
-            self._candidates = warmup.Candidates(self.policy, self.critic)
-        if self._warmup_share == 0:
-            self.warmup_progress = 1.0
         if isinstance(self.action_space, spaces.Box) and budget:
             # Each run explores with the noise that the last one took away.
             log_std = self.policy.log_std.data
             log_std += log_std.new_tensor(self.withheld_log_std or 0.0)
             self._starting_log_std, self.withheld_log_std = log_std.tolist(), [0.0] * len(log_std)
-
-    def _end_run(self) -> None:
-        if self.warmup_progress < 1 and self.lifetime_timesteps:
-            warnings.warn(
-                f"Training stopped {self.warmup_progress:.0%} of the way through the risk warm-up, so this policy is "
-                f"bolder than {self.risk} asks. Call learn() again, or set risk_warmup=0 for runs that stop early.",
-                stacklevel=3,
-            )
-
-    @property
-    def _sweeps(self) -> bool:
-        return any(map(warmup.needs_sweep, self._measures))
-
-    @property
-    def _warmup_share(self) -> float:
-        if not self._sweeps and (self.risk == Mean() or getattr(self.risk, "risk_aversion", None) == 0):
-            return 0
-        default = warmup.SWEEP_SHARE if self._sweeps else warmup.BLEND_SHARE
-        return default if self.risk_warmup is None else self.risk_warmup
-
-    def collect_rollouts(self, *args: Any, **kwargs: Any) -> bool:
-        if not super().collect_rollouts(*args, **kwargs):
-            return False
-        if self.warmup_progress < 1:
-            self.warmup_progress = min(1.0, self.warmup_progress + self._batch_share / self._warmup_share + 1e-12)
-            mean = self._average("return", self.rollout_buffer.episode_returns.mean(), rate=0.3)
-            self.best_mean_return = mean if self.best_mean_return is None else max(mean, self.best_mean_return)
-        self.logger.record("train/warmup", self.warmup_progress)
-        return True
-
-    def _influence(self, measure: Any, returns: np.ndarray) -> np.ndarray:
-        """The measure's influence, or what stands in for it during CVaR's sweep."""
-        if self.warmup_progress < 1 and warmup.needs_sweep(measure):
-            return warmup.swept_influence(measure, returns, self.best_mean_return or 0.0, self.warmup_progress)
-        return measure.influence(returns)
-
-    def _blended(self, utilities: np.ndarray) -> np.ndarray:
-        """During the warm-up, a mix of the utilities and the plain returns, brought to one scale."""
-        if self.warmup_progress == 1 or warmup.needs_sweep(self.risk):
-            return utilities
-        surprises = self.rollout_buffer.episode_returns - self.running_averages["return"][0]
-        sizes = self._average("unblended", utilities.var(), 0.1), self._average("surprise", surprises.var(), 0.1)
-        gain = math.sqrt(sizes[0] / sizes[1]) if all(sizes) else 1.0
-        return self.warmup_progress * utilities + (1 - self.warmup_progress) * gain * surprises
-
-    def _score(self, returns: np.ndarray) -> float:
-        """What ranks the sweep's candidates."""
-        return self.risk(returns)
-
-    def _restore_best_candidate(self) -> None:
-        self._candidates.restore_best(self._score)
-
-    # ---- Updating
 
     def _reinforce(self, utilities: np.ndarray) -> None:
         """One step along the batch's mean of u(R)·Σ∇log π."""
@@ -236,8 +139,6 @@ class EpisodicAlgorithm(EpisodeCollector):
     def _update(self, utilities: np.ndarray, minibatches: list[np.ndarray] | None = None) -> Iterator[None]:
         """Set the buffer's advantages from one utility per episode, and fit the critic while the block steps the policy."""
         buffer = self.rollout_buffer
-        if not np.isfinite(utilities @ utilities):
-            raise ValueError(f"The influence of {self.risk} on this batch is NaN or too large, so no step was taken")
         if self._n_updates == 0:
             self._update_scaling()
         self._apply_schedules()
@@ -247,54 +148,60 @@ class EpisodicAlgorithm(EpisodeCollector):
             if targets is not None:
                 self.critic.fit(buffer, targets, critic_minibatches, self.vf_coef)
 
-        critic_minibatches = minibatches or buffer.minibatches(self._minibatch_size(K["cmb"]), self.rng)
+        critic_minibatches = minibatches or buffer.minibatches(
+            defaults.minibatch_size(self._vec_env, buffer.pos, 2), self.rng
+        )
         with alongside(fit_critic, self._helper):
             yield
         self._narrow_action_noise()
         self._update_scaling()
         self._n_updates += 1
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        if self._sweeps and (self.warmup_progress < 1 or self._candidates):
-            self._candidates.record(self.warmup_progress, buffer.episode_returns)
-            if self.warmup_progress == 1:
-                self._restore_best_candidate()
+        self._follow_sweep()
 
     def _apply_schedules(self) -> None:
-        remaining = 1 - self._run_progress
-        learning_rate = self.lr_schedule(self._current_progress_remaining) * (remaining if self.learning_rate is None else 1)
+        progress = self._run_progress
+        decay = 1 - progress if self.learning_rate is None else 1
+        learning_rate = decay * self.lr_schedule(self._current_progress_remaining)
         update_learning_rate(self.policy.optimizer, learning_rate)
-        update_learning_rate(self.critic.optimizer, K["clr"] * (0.1 + 0.9 * remaining))
+        update_learning_rate(self.critic.optimizer, defaults.critic_learning_rate(progress))
         self.logger.record("train/learning_rate", learning_rate)
-        if self.ent_coef is None:
-            fade = max(0.0, 1 - self._run_progress / K["fade"])
-            self._bonus_weights = (K["entb"] if isinstance(self.action_space, spaces.Box) else K["ent"]) * fade - K["sharp"] * max(0, self._run_progress - K["fade"]) / (1 - K["fade"]), K["bar"] * fade
-        else:
+        if self.ent_coef is not None:
             self._bonus_weights = FloatSchedule(self.ent_coef)(self._current_progress_remaining), 0.0
+            return
+        fade = 1 - progress / defaults.EXPLORATION_SHARE
+        entropy, barrier = (weight * max(0.0, fade) for weight in self.exploration)
+        if isinstance(self.action_space, spaces.Box):
+            entropy = 0.0
+        elif fade < 0 and self._sweeps and not self.limits:
+            # Above its tail CVaR has no gradient to remove what randomness is left, so entropy becomes a cost.
+            entropy = 12 * self.exploration[0] * fade
+        self._bonus_weights = entropy, barrier
 
     def _narrow_action_noise(self) -> None:
         """Cap a Gaussian policy's noise ever lower. It adds to the risk, but its own gradient is too weak to end it."""
         if self.ent_coef is None and self.withheld_log_std:
             log_std = self.policy.log_std.data
             progress = min(1.0, (self.num_timesteps - self._num_timesteps_at_start) / self._budget)
-            excess = (log_std - log_std.new_tensor(self._starting_log_std) + K["sdk"] * progress ** K["sdp"]).relu()
+            excess = (log_std - log_std.new_tensor(self._starting_log_std) + defaults.log_std_drop(progress)).relu()
             log_std -= excess
             self.withheld_log_std = np.add(self.withheld_log_std, excess.tolist()).tolist()
 
     def _set_advantages(self, utilities: np.ndarray) -> np.ndarray | None:
-        """Returns the critic's targets. Scales are slow averages: a batch's own would shrink just when a rare loss hits."""
+        """Returns the critic's targets."""
         buffer, targets = self.rollout_buffer, None
         if self.baseline:
-            offsets = utilities - self._average("utility", utilities.mean(), rate=K["ema"])
-            scale = self._running_size("utility_offset", offsets)
+            offsets = utilities - self.averages.mean("utility", utilities.mean(), rate=0.1)
+            scale = self.averages.size("utility_offset", offsets)
             values = self.critic.predict(buffer)
-            default_lambda = float(np.clip(1 - K["lam"] * buffer.n_episodes / buffer.pos, K["lam0"], K["lam1"]))
+            default_lambda = defaults.gae_lambda(buffer.pos / buffer.n_episodes)
             gae_lambda = default_lambda if self.gae_lambda is None else self.gae_lambda
             advantages = buffer.generalized_advantages(offsets / scale, values, gae_lambda)
             targets, advantages = advantages + values, np.float64(scale) * advantages
             self.logger.record("train/explained_variance", explained_variance(values, targets))
         else:
             advantages = buffer.per_step(utilities)
-        self._advantage_unit = self._running_size("advantage", advantages) if self.normalize_advantage else 1.0
+        self._advantage_unit = self.averages.size("advantage", advantages) if self.normalize_advantage else 1.0
         buffer.advantages = (advantages / self._advantage_unit).astype(np.float32)
         return targets
 
@@ -335,9 +242,6 @@ class EpisodicAlgorithm(EpisodeCollector):
             th.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
         self.policy.optimizer.step()
 
-    def _minibatch_size(self, n_minibatches: int) -> int:
-        return min(ROW_BLOCK * math.ceil(self.rollout_buffer.pos / n_minibatches / ROW_BLOCK), 4096)
-
     def _update_scaling(self) -> None:
         buffer = self.rollout_buffer
         steps = self.rng.choice(buffer.pos, min(buffer.pos, 2048), replace=False)
@@ -345,14 +249,3 @@ class EpisodicAlgorithm(EpisodeCollector):
         for extractor in (self.policy.pi_features_extractor, self.critic.features_extractor):
             update_scaling(self.policy, extractor, observations)
         self.critic.progress.update(progress_of(buffer, steps))
-
-    def _average(self, name: str, value: float, rate: float) -> float:
-        """A moving average that is saved with the model. It starts as a plain mean, so it needs no initial value."""
-        mean, count = self.running_averages.get(name, (0.0, 0))
-        mean += max(rate, 1 / (count + 1)) * (float(value) - mean)
-        self.running_averages[name] = [mean, count + 1]
-        return mean
-
-    def _running_size(self, name: str, values: np.ndarray) -> float:
-        """The moving root mean square, or 1 while that is 0."""
-        return math.sqrt(self._average(name, np.square(values).mean(), rate=K["smema"])) or 1.0

@@ -22,8 +22,6 @@ class GiniPG(RiskAverseAlgorithm):
     :param min_sample_share: reuse ends when a smaller share of the ratios than this lies within 1 ± δ
     """
 
-    peak_learning_rate = 6e-3
-
     def __init__(
         self,
         policy: str | type[BasePolicy],

@@ -25,8 +25,6 @@ class R2PG(RiskAverseAlgorithm):
     :param min_sample_share: the inner loop ends when the effective sample size falls below this share
     """
 
-    peak_learning_rate = 4e-3
-
     def __init__(
         self,
         policy: str | type[BasePolicy],

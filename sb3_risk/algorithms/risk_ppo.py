@@ -10,7 +10,8 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule
 
-from sb3_risk.algorithms.episodic import K, EpisodicAlgorithm
+from sb3_risk import defaults
+from sb3_risk.algorithms.episodic import EpisodicAlgorithm
 from sb3_risk.env_setup import AnyEnv
 from sb3_risk.limits import Limit
 from sb3_risk.measures import Mean, RiskMeasure
@@ -20,6 +21,9 @@ RECENT_EPISODES = 4096
 RECENT_BATCHES = 7
 CLOSING_SHARE = 0.1
 
+PROPORTIONAL_GAIN = 15
+INTEGRAL_GAIN = 80
+
 
 class RiskPPO(EpisodicAlgorithm):
     """PPO (Schulman et al. 2017) on the game that pays u(R) at each episode's end, with u refitted to every batch.
@@ -28,11 +32,14 @@ class RiskPPO(EpisodicAlgorithm):
 
     :param risk: the objective; by default the mean
     :param limits: bounds that the returns must meet. `learn` warns of any that they do not.
-    :param batch_size: steps per minibatch; by default a quarter of the batch
+    :param batch_size: steps per minibatch; by default a quarter of the batch, up to 4,096
+    :param n_epochs: by default 2 on array dynamics, and 4 on other envs
     """
 
     peak_learning_rate = 3e-3
-    batches_per_run = 250
+    batches_per_run = 400
+    most_timesteps = 12_000_000
+    exploration = (0.01, 0.003)
 
     def __init__(
         self,
@@ -43,7 +50,7 @@ class RiskPPO(EpisodicAlgorithm):
         risk: RiskMeasure | None = None,
         limits: Sequence[Limit] = (),
         batch_size: int | None = None,
-        n_epochs: int = 2,
+        n_epochs: int | None = None,
         clip_range: float | Schedule = 0.2,
         clip_range_vf: None = None,
         target_kl: float | None = None,
@@ -64,9 +71,9 @@ class RiskPPO(EpisodicAlgorithm):
     def _check_settings(self) -> None:
         if not isinstance(self.limits, list | tuple) or not all(isinstance(limit, Limit) for limit in self.limits):
             raise TypeError(f"limits must be a list of Limit, got {self.limits!r}")
-        check_count("n_epochs", self.n_epochs)
-        if self.batch_size is not None:
-            check_count("batch_size", self.batch_size)
+        for name in ("n_epochs", "batch_size"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
         for name in ("clip_range", "target_kl"):
             if (value := getattr(self, name)) is not None and not callable(value):
                 check_number(name, value, above=0)
@@ -74,10 +81,15 @@ class RiskPPO(EpisodicAlgorithm):
             raise ValueError("clip_range_vf is not supported: the critic predicts a standardised utility, not rewards")
         super()._check_settings()
 
+    def _default_timesteps(self) -> int:
+        # Settling on a bound takes more precision than settling on a peak, where the objective is flat.
+        return super()._default_timesteps() * (2 if self.limits else 1)
+
     def train(self) -> None:
         buffer = self.rollout_buffer
-        size = self.batch_size or self._minibatch_size(K["nmb"])
-        minibatches = [steps for _ in range(self.n_epochs) for steps in buffer.minibatches(size, self.rng)]
+        size = self.batch_size or defaults.minibatch_size(self._vec_env, buffer.pos, 4)
+        n_epochs = self.n_epochs or defaults.n_epochs(self._vec_env)
+        minibatches = [steps for _ in range(n_epochs) for steps in buffer.minibatches(size, self.rng)]
         clip_range = FloatSchedule(self.clip_range)(self._current_progress_remaining)
         with self._update(self._utilities(), minibatches):
             for steps in minibatches:
@@ -102,17 +114,18 @@ class RiskPPO(EpisodicAlgorithm):
         """u for the batch. Recent returns help to place it: a small batch alone often holds no rare loss at all."""
         returns = self.rollout_buffer.episode_returns
         pool, batch = np.append(returns, self.recent_returns), slice(len(returns))
-        self.recent_returns = pool[: min(K["pool"], RECENT_BATCHES * len(returns))].tolist()
+        self.recent_returns = pool[: min(RECENT_EPISODES, RECENT_BATCHES * len(returns))].tolist()
         utilities = self._blended(self._influence(self.risk, pool)[batch])
         if self.limits:
-            size = self._running_size("objective", utilities - utilities.mean())
+            size = self.averages.size("objective", utilities - utilities.mean())
             for index, limit in enumerate(self.limits):
                 influence = self._influence(limit.measure, pool)
+                self._check_utilities(influence)
                 multiplier = self._multipliers[index] = size * self._adjust_pressure(limit, pool, influence)
                 utilities = utilities + multiplier * limit.sign * influence[batch]
                 self.logger.record(f"limits/{index}_value", limit.measure(returns))
                 self.logger.record(f"limits/{index}_multiplier", multiplier)
-            if self._run_progress > 1 - CLOSING_SHARE:
+            if self._run_progress + self._batch_share > 1 - CLOSING_SHARE:
                 self._closing_returns.append(returns)
         return utilities
 
@@ -121,22 +134,23 @@ class RiskPPO(EpisodicAlgorithm):
 
         The violation is counted in units of one episode's noise, so that the gains suit rewards of any size.
         """
-        noise = self._running_size(str(limit), influence - influence.mean())
+        noise = self.averages.size(str(limit), influence - influence.mean())
         error = float(np.clip(limit.violation(returns) / noise, -0.1, 0.1))
         pressure = self.limit_pressures.get(str(limit), 0.0)
-        pressure += K["ki"] * min(self._batch_share, 0.02) * error * (1 + pressure)
+        pressure += INTEGRAL_GAIN * min(self._batch_share, 0.02) * error * (1 + pressure)
         # The sweep breaks the limit on purpose, which must not wind the integral up.
-        pressure = float(np.clip(pressure, 0, K["cap"] if self._sweeps and self.warmup_progress < 1 else 1000))
+        pressure = float(np.clip(pressure, 0, 3 if self._sweeps and self.warmup_progress < 1 else 1000))
         self.limit_pressures[str(limit)] = pressure
-        return max(0.0, pressure + K["kp"] * error * (1 + pressure)) / noise
+        return max(0.0, pressure + PROPORTIONAL_GAIN * error * (1 + pressure)) / noise
 
     def _score(self, returns: np.ndarray) -> float:
         violations = [limit.violation(returns) for limit in self.limits]
         return self.risk(returns) - float(np.dot(self._multipliers, violations))
 
-    def _restore_best_candidate(self) -> None:
-        super()._restore_best_candidate()
-        self.recent_returns = []
+    def _follow_sweep(self) -> bool:
+        if went_back := super()._follow_sweep():
+            self.recent_returns = []
+        return went_back
 
     def _begin_run(self, budget: int) -> None:
         super()._begin_run(budget)

@@ -104,7 +104,13 @@ def launch(command: str) -> None:
         script.ExperimentManager = RiskExperimentManager
         sys.argv[1:1] = ["--algo", "riskppo", "--eval-episodes", "1000", "--eval-freq", "100000"]
     else:
-        sys.argv[1:1] = ["--algo", "riskppo", "--folder", "logs", *([] if "--deterministic" in sys.argv else ["--stochastic"])]
+        sys.argv[1:1] = [
+            "--algo",
+            "riskppo",
+            "--folder",
+            "logs",
+            *([] if "--deterministic" in sys.argv else ["--stochastic"]),
+        ]
     getattr(script, command)()
 
 

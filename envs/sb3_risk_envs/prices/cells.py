@@ -14,7 +14,9 @@ MAX_CELLS = 30_000_000
 def read_cells(path: Path, separator: str | None, encoding: str, sheet: str | int | None) -> pd.DataFrame:
     """Cells are stripped, and rows and columns with nothing in them are left out."""
     _check_size(path.stat().st_size)
-    rows = _sheet_rows(path, sheet) if path.suffix.lower() in (".xlsx", ".xlsm") else _text_rows(path, separator, encoding)
+    rows = (
+        _sheet_rows(path, sheet) if path.suffix.lower() in (".xlsx", ".xlsm") else _text_rows(path, separator, encoding)
+    )
     stripped = ([cell.strip() for cell in row] for row in rows)
     filled = {number: row for number, row in enumerate(stripped, start=1) if any(row)}
     if not filled:
@@ -31,7 +33,9 @@ def _text_rows(path: Path, separator: str | None, encoding: str) -> list[list[st
     try:
         text = path.read_text(encoding)
     except UnicodeError as error:
-        raise ValueError(f'The file is not {encoding} text ({error}). Pass encoding=, such as "cp1252" or "utf-16".') from None
+        raise ValueError(
+            f'The file is not {encoding} text ({error}). Pass encoding=, such as "cp1252" or "utf-16".'
+        ) from None
     if not text.strip():
         return []
     try:

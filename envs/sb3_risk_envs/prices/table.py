@@ -85,8 +85,10 @@ def _find_table(cells: pd.DataFrame, date_format: str | None) -> tuple[pd.Series
         if column is not None and any(map(looks_like_number, row.drop(column))):
             break
     else:
-        raise ValueError("No row holds a date and a price. If the dates are spelled unusually, pass date_format=. "
-            "A spreadsheet's serial numbers must be formatted as dates first.")
+        raise ValueError(
+            "No row holds a date and a price. If the dates are spelled unusually, pass date_format=. "
+            "A spreadsheet's serial numbers must be formatted as dates first."
+        )
 
     # A row with a mistyped date is still data, so that it is reported and not taken for the header.
     above = cells.loc[: first_row - 1]
@@ -149,7 +151,9 @@ def _without_missing(prices: pd.DataFrame, missing: str) -> pd.DataFrame:
         for row, column in np.argwhere(prices.isna())[:1]:
             place = f"Row {prices.index[row]}, column {prices.columns[column]}: the price is missing"
             if np.isnan(filled.iat[row, column]):
-                raise ValueError(f'{place}, so the histories have unequal lengths. Pass missing="drop" or choose columns=.')
+                raise ValueError(
+                    f'{place}, so the histories have unequal lengths. Pass missing="drop" or choose columns=.'
+                )
             raise ValueError(f'{place}, which leaves a gap. Pass missing="drop" or missing="ffill".')
     kept = (filled if missing == "ffill" else prices).dropna()
     if kept.empty:

@@ -1,0 +1,171 @@
+"""The papers' figures: python -m benchmarks.reproduce [--quick]
+
+Figures 1 and 2 of Liu et al. (2018), and figure 4 of the slides of Luo et al. (2023). Each finished run is cached in
+the output folder, so the same command resumes. The full budget takes about 20 minutes on two cores.
+
+Every method gets the same tuning: pilot runs on one seed at three learning rates, judged by its own objective.
+"""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+
+import gymnasium as gym
+import joblib
+import matplotlib.pyplot as plt
+import numpy as np
+import torch as th
+from scipy import stats
+from stable_baselines3.common.utils import LinearSchedule
+
+import sb3_risk
+from sb3_risk.measures import Mean, MeanGini
+
+
+@dataclass(frozen=True)
+class Budget:
+    market_steps: int
+    market_seeds: int
+    lander_pilot_steps: int
+    lander_steps: int
+    risk_ppo_steps: int
+    lander_seeds: int
+
+
+FULL, QUICK = Budget(1_000_000, 5, 200_000, 1_000_000, 3_000_000, 3), Budget(20_000, 2, 1000, 3000, 3000, 2)
+MARKETS = {"Portfolio-v0": {"observe_progress": False}, "AmericanOption-v0": {}}
+MARKET_RATES = (0.03, 0.1, 0.3)
+LANDER_RATES = (1e-3, 3e-3, 1e-2)
+# At λ = 0.01 the variance of the right-hand gamble costs 81, and at λ = 1 its Gini deviation costs 51.
+LANDER_METHODS = {
+    "GiniPG": {"risk_aversion": 1.0},
+    "Reinforce": {},
+    "MeanVarPG": {"risk_aversion": 0.01},
+    "TamarPG": {"risk_aversion": 0.01},
+    "MVP": {"risk_aversion": 0.01},
+    "MVPI": {"risk_aversion": 0.01, "batch_size": 512, "n_steps": 512},
+}
+MOST_EPISODES = 12_000
+
+
+def market_run(env_id, method, rate, n_steps, seed):
+    """The returns of the paper's linear softmax policy, trained at λ = 1."""
+    th.set_num_threads(1)
+    env = gym.make(env_id, **MARKETS[env_id])
+    settings = {"learning_rate": LinearSchedule(rate, 0, 1), "policy_kwargs": {"net_arch": {"pi": [], "vf": [64, 64]}}}
+    model = getattr(sb3_risk, method)("MlpPolicy", env, seed=seed, **settings).learn(n_steps)
+    returns = sb3_risk.evaluate_risk(model, env, n_steps // 20, seed=0).returns
+    return model.risk(returns), returns
+
+
+def lander_run(method, rate, n_steps, seed):
+    """The objective over the last tenth of training, and each training episode's return and whether it landed left."""
+    th.set_num_threads(1)
+    episodes = []
+
+    def note(local, _):
+        episodes.extend(
+            (info["episode"]["r"], info["landed"] and info["side"] == "left")
+            for info in local["infos"]
+            if "episode" in info
+        )
+        return len(episodes) < MOST_EPISODES
+
+    settings = LANDER_METHODS[method] | {"learning_rate": LinearSchedule(rate, 0, 1)} if rate else {"risk": MeanGini(1)}
+    # PPO's rollouts are slow on one env, and cost it nothing on eight.
+    env = sb3_risk.make_batched_env("RiskyLunarLander-v0", 8) if method == "MVPI" else "RiskyLunarLander-v0"
+    model = getattr(sb3_risk, method)("MlpPolicy", env, seed=seed, **settings).learn(n_steps, note)
+    history = np.array(episodes, float)
+    return getattr(model, "risk", Mean())(
+        np.array_split(history, 10)[-1][:, 0] if len(history) > 10 else history[:, 0]
+    ), history
+
+
+def band(samples):
+    """The mean over seeds, and the half-width of its 95% confidence interval."""
+    return np.mean(samples, 0), stats.t.ppf(0.975, len(samples) - 1) * stats.sem(samples, 0)
+
+
+def draw_band(ax, xs, samples, label, **style):
+    mean, width = band(samples)
+    (line,) = ax.plot(xs, mean, label=label, **style)
+    ax.fill_between(
+        xs, mean - width, mean + width, color=line.get_color(), alpha=0.2, linewidth=0, step="mid" if style else None
+    )
+
+
+class Experiment:
+    def __init__(self, budget, folder):
+        self.budget, self.folder, self.cache = budget, folder, joblib.Memory(folder / "cache", verbose=0)
+
+    def run(self, function, calls):
+        cached = self.cache.cache(function)
+        return dict(zip(calls, joblib.Parallel(-1)(joblib.delayed(cached)(*call) for call in calls), strict=True))
+
+    def tuned(self, function, cases, rates, pilot_steps, n_steps, n_seeds, extra_calls=()):
+        """For each case, its best pilot learning rate and the results of fresh seeds at that rate."""
+        pilots = self.run(function, [(*case, rate, pilot_steps, 0) for case in cases for rate in rates])
+        best = {case: max(rates, key=lambda rate, case=case: pilots[*case, rate, pilot_steps, 0][0]) for case in cases}
+        calls = [(*case, rate, n_steps, 1000 * (1 + seed)) for case, rate in best.items() for seed in range(n_seeds)]
+        results = {}
+        for (*case, rate, _, _), result in self.run(function, [*extra_calls, *calls]).items():
+            results.setdefault((*case, rate), []).append(result)
+        return results
+
+    def markets(self):
+        steps = self.budget.market_steps
+        for number, env_id in enumerate(MARKETS, start=1):
+            cases = [(env_id, method) for method in ("TamarPG", "SCPG", "R2PG")]
+            results = self.tuned(market_run, cases, MARKET_RATES, steps, steps, self.budget.market_seeds)
+            pooled = np.concatenate([returns for runs in results.values() for _, returns in runs])
+            edges = np.linspace(*np.quantile(pooled, [0.0005, 0.9995]), 41)
+            ax = plt.subplots(figsize=(7, 4), layout="constrained")[1]
+            for (_, method, rate), runs in results.items():
+                shares = [np.histogram(returns, edges)[0] / len(returns) for _, returns in runs]
+                draw_band(ax, (edges[1:] + edges[:-1]) / 2, shares, method, drawstyle="steps-mid")
+                means, widths = band([(returns.mean(), returns.var(), objective) for objective, returns in runs])
+                figures = zip(("mean", "variance", "objective"), means, widths, strict=True)
+                print(
+                    env_id, method, f"rate {rate}:", ", ".join("{} {:.4f} ± {:.4f}".format(*each) for each in figures)
+                )
+            ax.set(title=f"{env_id}, linear softmax policy, λ = 1", xlabel="Episode return", ylabel="Share of episodes")
+            ax.legend(title="mean over seeds, 95% band")
+            ax.figure.savefig(self.folder / f"r2pg_figure_{number}.png", dpi=110)
+
+    def lander(self):
+        budget = self.budget
+        at_defaults = [
+            ("RiskPPO", None, budget.risk_ppo_steps, 1000 * (1 + seed)) for seed in range(budget.lander_seeds)
+        ]
+        cases = [(method,) for method in LANDER_METHODS]
+        sizes = budget.lander_pilot_steps, budget.lander_steps, budget.lander_seeds
+        figure, axes = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
+        for (method, rate), runs in self.tuned(lander_run, cases, LANDER_RATES, *sizes, at_defaults).items():
+            shortest = min(len(history) for _, history in runs)
+            parts = np.array_split(np.arange(shortest), min(25, shortest))
+            curves = np.array([[history[part].mean(0) for part in parts] for _, history in runs])
+            for ax, values in zip(axes, curves.transpose(2, 0, 1), strict=True):
+                draw_band(ax, [part.mean() for part in parts], values, method)
+            finals = [
+                f"{history[-300:, 0].mean():.0f}, {history[-300:, 1].mean():.0%} left ({len(history):,} episodes)"
+                for _, history in runs
+            ]
+            print(f"{method} rate {rate}, last 300 episodes of each seed:", "; ".join(finals))
+        axes[0].set(xlabel="Training episodes", ylabel="Return", ylim=(-250, 320))
+        axes[1].set(xlabel="Training episodes", ylabel="Share of episodes that land left", ylim=(0, 1))
+        figure.legend(
+            *axes[0].get_legend_handles_labels(), loc="outside right upper", title="mean over seeds,\n95% band"
+        )
+        figure.savefig(self.folder / "gini_figure_4.png", dpi=100)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="tiny budgets, to check the set-up in about a minute")
+    parser.add_argument("--output", type=Path, default=Path("runs/reproduce"))
+    arguments = parser.parse_args()
+    experiment = Experiment(QUICK if arguments.quick else FULL, arguments.output)
+    print(experiment.budget, flush=True)
+    experiment.markets()
+    experiment.lander()
+    print(f"The figures are in {arguments.output}")

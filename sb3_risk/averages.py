@@ -1,0 +1,23 @@
+"""Named moving averages."""
+
+import math
+
+import numpy as np
+
+
+class Averages(dict[str, list[float]]):
+    """A dict of [mean, count] pairs, so that it is saved as JSON. Each starts as a plain mean, with no initial guess."""
+
+    def mean(self, name: str, value: float, rate: float) -> float:
+        """Take `value` in, and return the average."""
+        mean, count = self.get(name, (0.0, 0))
+        mean += max(rate, 1 / (count + 1)) * (float(value) - mean)
+        self[name] = [mean, count + 1]
+        return mean
+
+    def size(self, name: str, values: np.ndarray) -> float:
+        """A slow root mean square, or 1 while that is 0.
+
+        Dividing by one batch's own would shrink the step just when a rare loss appears, and so favour the risk.
+        """
+        return math.sqrt(self.mean(name, np.square(values).mean(), rate=0.05)) or 1.0

@@ -1,0 +1,53 @@
+"""The rules behind every setting that defaults to `None`. They look at sizes and spaces, never at an env's name."""
+
+import math
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_risk.batched_env import array_dynamics
+from sb3_risk.perceptron import ROW_BLOCK
+
+#: The share of a run after which the entropy bonus and the barrier are gone.
+EXPLORATION_SHARE = 0.8
+
+
+def total_timesteps(env: VecEnv, most: int) -> int:
+    """Enough episodes for a precise gradient, within seconds on array dynamics and a few minutes on other envs."""
+    dynamics = array_dynamics(env)
+    if dynamics is None:
+        spec = env.get_attr("spec", 0)[0] if env.has_attr("spec") else None
+        return int(np.clip(3000 * (getattr(spec, "max_episode_steps", None) or 0), 1_000_000, 3_000_000))
+    steps = np.clip(250_000 * dynamics.horizon, 3_000_000, most)
+    # Continuous actions take longer to settle, and wide observations make each step dearer.
+    continuous = 3 if isinstance(env.action_space, spaces.Box) else 1
+    return int(steps * continuous / math.sqrt(max(1, spaces.flatdim(env.observation_space) / 16)))
+
+
+def batch(budget: int, n_batches: int, least_episodes: int) -> tuple[int, int]:
+    """The episodes and the steps that a batch should at least hold. A short run gets small batches, not few."""
+    return max(8, 4 * least_episodes), int(np.clip(budget / n_batches, 256, 65_536))
+
+
+def n_epochs(env: VecEnv) -> int:
+    """Where a step of the env costs far more than learning from it, each is used more."""
+    return 2 if array_dynamics(env) else 4
+
+
+def minibatch_size(env: VecEnv, n_steps: int, n_minibatches: int) -> int:
+    return min(ROW_BLOCK * math.ceil(n_steps / n_minibatches / ROW_BLOCK), 4096 if array_dynamics(env) else 1024)
+
+
+def gae_lambda(mean_episode_length: float) -> float:
+    """Credit reaches about a sixth of an episode before the critic takes over."""
+    return float(np.clip(1 - 6 / mean_episode_length, 0.5, 0.97))
+
+
+def critic_learning_rate(progress: float) -> float:
+    return 3e-3 * (1 - 0.9 * progress)
+
+
+def log_std_drop(progress: float) -> float:
+    """How far below its starting value a Gaussian's `log_std` is capped: slowly at first, and 33-fold by the end."""
+    return 3.5 * progress**2
