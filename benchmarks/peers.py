@@ -110,7 +110,7 @@ def reshaped_ppo_seconds(risk, target, seed, most_steps=1_000_000, warmup_steps=
         "n_steps": 32,
         "batch_size": 1024,
         "n_epochs": 4,
-        "learning_rate": 3e-3,
+        "learning_rate": 1e-2,
         "gae_lambda": 0.5,
         "ent_coef": 0.01,
     }

@@ -139,7 +139,7 @@ def hedging():
 
 
 def allocation():
-    """Independent monthly moves. Exponential utility of log wealth is power utility, for which fixed weights are best."""
+    """Independent monthly moves. Entropic risk of log wealth is power utility, so fixed weights are best."""
     rng, risk, horizon = np.random.default_rng(7), Entropic(4), 12
     moves = rng.multivariate_normal([0.008, 0.005, 0.0], [[36, 9, 6], [9, 25, 5], [6, 5, 16]] * np.array(1e-4), 20_000)
     prices = pd.DataFrame(np.exp(np.vstack([np.zeros(3), moves]).cumsum(0)))

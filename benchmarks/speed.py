@@ -79,7 +79,7 @@ def time_to_optimum(seed):
         CVaR(0.25): exact.best_cvar(0.25),
     }
     for risk, optimum in cases.items():
-        for budget in 100_000 * 2 ** np.arange(0, 6, 0.5):
+        for budget in 100_000 * 2 ** np.arange(0, 5, 0.5):
             times = []
             for each in seeds:
                 model = RiskPPO("MlpPolicy", "AmericanOption-v0", risk=risk, seed=each)

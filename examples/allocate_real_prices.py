@@ -1,4 +1,7 @@
-"""Allocate over 20 S&P 500 stocks, trained before 2016 and tested after. The prices ship with skfolio: pip install skfolio."""
+"""Allocate over 20 S&P 500 stocks, trained before 2016 and tested after.
+
+The prices ship with skfolio: pip install skfolio
+"""
 
 from functools import partial
 

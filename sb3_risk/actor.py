@@ -6,7 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.policies import (
+    ActorCriticCnnPolicy,
+    ActorCriticPolicy,
+    BaseModel,
+    MultiInputActorCriticPolicy,
+)
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_risk.buffer import Batch
@@ -14,6 +19,7 @@ from sb3_risk.perceptron import numpy_perceptron, perceptron
 from sb3_risk.play import Choice, Rows
 from sb3_risk.policies import ScaledGaussianPolicy, centre_and_half_range, numpy_features
 
+CPU = th.device("cpu")
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
 # With more, NumPy's BLAS would start threads of its own.
@@ -51,7 +57,7 @@ class Actor:
         actions = batch.actions if isinstance(self.space, spaces.Discrete) else batch.actions.flatten(1).float()
         log_probs, entropy = distribution.log_prob(actions), distribution.entropy()
         parts = getattr(distribution, "distributions", None) or distribution.distribution
-        barrier = sum(map(self._barrier, parts if isinstance(parts, list) else [parts]), th.zeros_like(log_probs))
+        barrier = th.zeros_like(log_probs) + sum(map(self._barrier, parts if isinstance(parts, list) else [parts]))
         return Scores(log_probs, -log_probs if entropy is None else entropy, barrier)
 
     def _barrier(self, part: th.distributions.Distribution) -> th.Tensor | float:
@@ -79,14 +85,13 @@ class _StockActor(Actor):
         self._numpy_features, self._numpy_network = numpy_features(policy), numpy_perceptron(layers)
 
     def _outputs(self, observations: Rows) -> th.Tensor:
-        extract = super(ActorCriticPolicy, self.policy).extract_features
-        return self._network(extract(observations, self.policy.pi_features_extractor))
+        return self._network(BaseModel.extract_features(self.policy, observations, self.policy.pi_features_extractor))
 
     def _outputs_for_sampling(self, observations: Rows) -> np.ndarray:
         if self._numpy_features and self._numpy_network and len(observations) <= FEW_LANES:
             return self._numpy_network(self._numpy_features(observations))
         with th.no_grad():
-            return self._outputs(obs_as_tensor(observations, "cpu")).numpy()
+            return self._outputs(obs_as_tensor(observations, CPU)).numpy()
 
 
 class CategoricalActor(_StockActor):

@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Averages(dict[str, list[float]]):
-    """A dict of [mean, count] pairs, so that it is saved as JSON. Each starts as a plain mean, with no initial guess."""
+    """A dict of [mean, count] pairs, so that it is saved as JSON. Each starts as a plain mean."""
 
     def mean(self, name: str, value: float, rate: float) -> float:
         """Take `value` in, and return the average."""

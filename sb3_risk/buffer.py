@@ -33,7 +33,7 @@ class EpisodeBuffer(RolloutBuffer):
 
     def add_step(self, step: Step) -> None:
         """Store a step of the round in play, whose episodes are numbered from 0."""
-        part = (step.episodes, step.observations, *step.choice, step.rewards)
+        part: tuple = (step.episodes, step.observations, *step.choice, step.rewards)
         if len(step.episodes) > 1 and step.episodes.min() == IDLE:
             part = tuple(None if rows is None else select(rows, step.episodes != IDLE) for rows in part)
         elif step.episodes[0] == IDLE:

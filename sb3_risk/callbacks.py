@@ -21,7 +21,7 @@ from sb3_risk_envs.checks import check_count
 
 
 def objective_of(model: Any, report: RiskReport, risk: RiskMeasure | None = None) -> float:
-    """The report's score under `risk`, or else under what the model optimises. For SB3's own models that is the mean."""
+    """The report's score under `risk`, or else under what the model optimises. For SB3's models that is the mean."""
     if risk is None and isinstance(model, PerStepVariance) and report.reward_moments:
         return report.reward_moments[0] - model.risk_aversion * report.reward_moments[1]
     return report.score(risk or getattr(model, "risk", Mean()))

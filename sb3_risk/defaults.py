@@ -25,9 +25,18 @@ def total_timesteps(env: VecEnv, most: int) -> int:
     return int(steps * continuous / math.sqrt(max(1, spaces.flatdim(env.observation_space) / 16)))
 
 
-def batch(budget: int, n_batches: int, least_episodes: int) -> tuple[int, int]:
+def batch(budget: int, n_batches: float, least_episodes: int) -> tuple[int, int]:
     """The episodes and the steps that a batch should at least hold. A short run gets small batches, not few."""
     return max(8, 4 * least_episodes), int(np.clip(budget / n_batches, 256, 65_536))
+
+
+def ppo_pace(env: VecEnv, budget: int) -> tuple[float, float]:
+    """PPO's number of batches and its peak learning rate.
+
+    On array dynamics a small batch is nearly all overhead, so a short run takes fewer and bolder updates.
+    """
+    n_batches = float(np.clip(budget / 4096, 100, 400)) if array_dynamics(env) else 400
+    return n_batches, min(1e-2, 1.2 / n_batches)
 
 
 def n_epochs(env: VecEnv) -> int:

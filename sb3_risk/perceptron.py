@@ -58,7 +58,7 @@ class _Perceptron(th.autograd.Function):
         for layer in reversed(range(len(ctx.weights))):
             inputs, weight = ctx.layer_inputs[layer], ctx.weights[layer]
             # The product is several times faster with the narrower matrix on the left.
-            by_weight = (inputs.T @ grad).T if inputs.shape[1] < grad.shape[1] else _linear(grad.T, inputs.T)
+            by_weight = (inputs.T @ grad).T if inputs.shape[1] < grad.shape[1] else grad.T @ inputs
             gradients += [grad.sum(0), by_weight]
             grad = _linear(grad, weight.T) if layer or ctx.needs_input_grad[1] else None
             if layer:
@@ -83,7 +83,7 @@ def perceptron(layers: Sequence[Any]) -> Callable[[th.Tensor], th.Tensor]:
 
 def numpy_perceptron(layers: Sequence[Any]) -> Callable[[np.ndarray], np.ndarray] | None:
     """The same function on NumPy views of the weights, or `None`. On a few rows it has a third of torch's overhead."""
-    activation = {nn.ReLU: lambda x: np.maximum(x, 0), nn.Tanh: np.tanh}.get(_activation_of(layers))
+    activation: Any = {nn.ReLU: lambda x: np.maximum(x, 0), nn.Tanh: np.tanh}.get(_activation_of(layers))
     if activation is None:
         return None
     *hidden, last = [(layer.weight.detach().numpy().T, layer.bias.detach().numpy()) for layer in layers[::2]]

@@ -16,7 +16,7 @@ def plot_returns(samples: Sequence[tuple[str, np.ndarray]], alpha: float, ax: An
     """A histogram per named sample, with its worst fraction `alpha` shaded and its CVaR dashed."""
     ax = ax or _new_axes()
     edges = np.histogram_bin_edges(np.concatenate([returns for _, returns in samples]), bins=80)
-    handles = []
+    handles: list[Any] = []
     for name, returns in samples:
         ordered, weights = np.sort(returns), np.full(len(returns), 1 / len(returns))
         in_tail = np.diff(np.minimum(weights.cumsum(), alpha), prepend=0)

@@ -89,7 +89,7 @@ class RiskReport:
         lines = [
             f"{self.name}: {len(self.returns):,} episodes{mode}",
             table,
-            f"VaR and CVaR are of the worst {100 * alpha:g}%. low and high are {100 * confidence:g}% confidence limits.",
+            f"VaR and CVaR are of the worst {100 * alpha:g}%. low and high: {100 * confidence:g}% confidence.",
             self.tail_note(CVaR(alpha)),
         ]
         return "\n".join(filter(None, lines))

@@ -65,7 +65,8 @@ class SafeSaving(BaseAlgorithm):
     ) -> Self:
         """Load a model. Keyword arguments override the constructor's. Like SB3's, this unpickles: trust the file."""
         try:
-            cls(**{"policy": "MlpPolicy", "env": None, "_init_setup_model": False} | kwargs)
+            trial: dict[str, Any] = {"policy": "MlpPolicy", "env": None, "_init_setup_model": False} | kwargs
+            cls(**trial)
         except TypeError as error:
             raise TypeError(f"{cls.__name__}.load got an override that is not a setting: {error}") from None
         source = open_path(path, "r", suffix="zip")

@@ -31,7 +31,7 @@ class _Progress:
         self._inner, self._gamma, self._return_scale = space, gamma, return_scale
         self.elapsed, self.returns = np.zeros(n_lanes), np.zeros(n_lanes)
         largest = float(np.finfo(np.float32).max)
-        extra = spaces.Box(np.float32([0, -largest]), np.float32([largest, largest]))
+        extra = spaces.Box(np.array([0, -largest], np.float32), largest)
         if isinstance(space, spaces.Dict):
             if "progress" in space.spaces:
                 raise ValueError('The observation already has a key "progress"')

@@ -184,7 +184,7 @@ def test_lander_differs_from_gymnasiums_only_on_a_right_landing():
 
 
 def test_a_missing_box2d_names_the_install_command():
-    code = "import sys; sys.modules['Box2D'] = None; import gymnasium, sb3_risk_envs; gymnasium.make('RiskyLunarLander-v0')"
+    code = "import sys, gymnasium; sys.modules['Box2D'] = None; gymnasium.make('sb3_risk_envs:RiskyLunarLander-v0')"
     assert (
         "needs Box2D: pip install"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr

@@ -149,7 +149,7 @@ class ExactOption:
         return ReturnDistribution(self._returns[probabilities > 0], probabilities[probabilities > 0])
 
     def _best_mean_subject_to(self, alternatives: Iterable[tuple[np.ndarray, float]]) -> float:
-        """The best mean with E[cost] ≤ budget for any one (cost, budget): a linear programme in the flow of probability."""
+        """The best mean with E[cost] ≤ budget for any one (cost, budget). Each is a linear programme."""
         from scipy import optimize, sparse
 
         n_nodes, n_inner, p_up = len(self._payoffs), self._layers[-1].start, self.option.p_up

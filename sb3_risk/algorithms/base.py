@@ -72,7 +72,11 @@ class OnPolicyBase(SafeSaving, OnPolicyAlgorithm):
         if env is None and model.env is None:
             raise ValueError("The model has no env: pass one as env=")
         architecture = {name: value for name, value in model.policy_kwargs.items() if not name.startswith("optimizer")}
-        settings = {"policy_kwargs": architecture, "use_sde": model.use_sde, "_init_setup_model": False} | kwargs
+        settings: dict[str, Any] = {
+            "policy_kwargs": architecture,
+            "use_sde": model.use_sde,
+            "_init_setup_model": False,
+        } | kwargs
         new = cls(model.policy_class, model.env if env is None else env, **settings)
         if (new.observation_space, new.action_space) != (model.observation_space, model.action_space):
             raise ValueError("The env's observation and action spaces must be those of the model")
@@ -105,7 +109,8 @@ class OnPolicyBase(SafeSaving, OnPolicyAlgorithm):
         self._check_settings()
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
-        self.policy = self.policy_class(
+        policy_class: Any = self.policy_class
+        self.policy = policy_class(
             self.observation_space, self.action_space, self.lr_schedule, **self.policy_defaults | self.policy_kwargs
         )
         if self._automatic_device and is_small(self.policy):

@@ -44,8 +44,6 @@ class EpisodicAlgorithm(WarmingUp):
 
     critic: Critic
 
-    peak_learning_rate: ClassVar[float] = 5e-3
-    batches_per_run: ClassVar[int] = 800
     most_timesteps: ClassVar[int] = 5_000_000
     #: The starting weights of the entropy bonus and of the barrier.
     exploration: ClassVar[tuple[float, float]] = (0.02, 0.01)
@@ -65,7 +63,12 @@ class EpisodicAlgorithm(WarmingUp):
         _init_setup_model: bool = True,
         **kwargs: Any,
     ) -> None:
-        shared = {"ent_coef": ent_coef, "gae_lambda": gae_lambda, "vf_coef": vf_coef, "max_grad_norm": max_grad_norm}
+        shared: dict[str, Any] = {
+            "ent_coef": ent_coef,
+            "gae_lambda": gae_lambda,
+            "vf_coef": vf_coef,
+            "max_grad_norm": max_grad_norm,
+        }
         super().__init__(policy, env, learning_rate=learning_rate, _init_setup_model=False, **shared, **kwargs)
         self.baseline = baseline
         self.normalize_advantage = normalize_advantage
@@ -83,14 +86,16 @@ class EpisodicAlgorithm(WarmingUp):
         check_number("vf_coef", self.vf_coef, at_least=0)
 
     def _setup_lr_schedule(self) -> None:
-        self.lr_schedule = FloatSchedule(self.peak_learning_rate if self.learning_rate is None else self.learning_rate)
+        self.lr_schedule = FloatSchedule(self.learning_rate or 0.0)
 
     def _setup_model(self) -> None:
         super()._setup_model()
         self.critic = Critic(self.policy)
         if self.policy.optimizer_class is th.optim.Adam and "optimizer_kwargs" not in self.policy_kwargs:
-            parameters, arguments = self.policy.parameters(), self.policy.optimizer_kwargs | {"fused": True}
-            self.policy.optimizer = th.optim.Adam(parameters, self.lr_schedule(1), **arguments)
+            arguments = self.policy.optimizer_kwargs
+            self.policy.optimizer = th.optim.Adam(
+                self.policy.parameters(), self.lr_schedule(1), fused=True, **arguments
+            )
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", "critic", "critic.optimizer"], []
@@ -101,8 +106,12 @@ class EpisodicAlgorithm(WarmingUp):
     def _default_timesteps(self) -> int:
         return defaults.total_timesteps(self._vec_env, self.most_timesteps)
 
+    def _pace(self) -> tuple[float, float]:
+        """The default number of batches in this run, and the learning rate that it starts from."""
+        return 800, 5e-3
+
     def _default_batch(self) -> tuple[int, int]:
-        return defaults.batch(self._budget, self.batches_per_run, self._least_episodes())
+        return defaults.batch(self._budget, self._pace()[0], self._least_episodes())
 
     def _note_batch(self) -> None:
         super()._note_batch()
@@ -137,7 +146,7 @@ class EpisodicAlgorithm(WarmingUp):
 
     @contextmanager
     def _update(self, utilities: np.ndarray, minibatches: list[np.ndarray] | None = None) -> Iterator[None]:
-        """Set the buffer's advantages from one utility per episode, and fit the critic while the block steps the policy."""
+        """Set the advantages from one utility per episode, and fit the critic while the block steps the policy."""
         buffer = self.rollout_buffer
         if self._n_updates == 0:
             self._update_scaling()
@@ -161,8 +170,10 @@ class EpisodicAlgorithm(WarmingUp):
 
     def _apply_schedules(self) -> None:
         progress = self._run_progress
-        decay = 1 - progress if self.learning_rate is None else 1
-        learning_rate = decay * self.lr_schedule(self._current_progress_remaining)
+        if self.learning_rate is None:
+            learning_rate = self._pace()[1] * (1 - progress)
+        else:
+            learning_rate = self.lr_schedule(self._current_progress_remaining)
         update_learning_rate(self.policy.optimizer, learning_rate)
         update_learning_rate(self.critic.optimizer, defaults.critic_learning_rate(progress))
         self.logger.record("train/learning_rate", learning_rate)

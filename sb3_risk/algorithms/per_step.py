@@ -28,7 +28,7 @@ REWARD_WINDOW = 10_000
 
 
 class PerStepVariance(SafeSaving):
-    """Maximises E[r] − λ·Var[r] over the steps that the policy takes. Other arguments go to the underlying algorithm."""
+    """Maximises E[r] − λ·Var[r] over the steps that the policy takes. Other arguments go to SB3's algorithm."""
 
     default_timesteps = 200_000
 
@@ -45,7 +45,7 @@ class PerStepVariance(SafeSaving):
         super()._setup_model()  # type: ignore[safe-super]
 
     def transform(self, rewards: np.ndarray) -> np.ndarray:
-        """r − λr² + 2λry. A `VecNormalize` contributes its scale but not its clipping, which would hide large losses."""
+        """r − λr² + 2λry. A `VecNormalize` lends its scale but not its clipping, which would hide large losses."""
         transformed = rewards * (1 + self.risk_aversion * (2 * self.mean_reward - rewards))
         normalizer = None if self.env is None else reward_normalizer(self.env)
         if normalizer is not None and normalizer.norm_reward:
@@ -149,6 +149,6 @@ class MVPITD3(PerStepVariance, TD3):
 
     def _store_transition(
         self, replay_buffer: Any, buffer_action: np.ndarray, new_obs: Any, reward: np.ndarray, *args: Any
-    ) -> None:  # type: ignore[override]
+    ) -> None:
         check_finite("reward", reward)
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, *args)

@@ -46,7 +46,7 @@ class RiskAverseAlgorithm(EpisodicAlgorithm):
 
 
 class MeanVarPG(RiskAverseAlgorithm):
-    """θ += η·mean[(R − λ(R − μ′)²)·z]. μ′ is the mean of the batch's other episodes: the double sampling of Luo et al."""
+    """θ += η·mean[(R − λ(R − μ′)²)·z]. μ′ is the mean of the batch's other episodes, which is double sampling."""
 
     def train(self) -> None:
         self._reinforce(self.risk.influence(self.rollout_buffer.episode_returns))

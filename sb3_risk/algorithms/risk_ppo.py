@@ -36,8 +36,6 @@ class RiskPPO(EpisodicAlgorithm):
     :param n_epochs: by default 2 on array dynamics, and 4 on other envs
     """
 
-    peak_learning_rate = 3e-3
-    batches_per_run = 400
     most_timesteps = 12_000_000
     exploration = (0.01, 0.003)
 
@@ -84,6 +82,9 @@ class RiskPPO(EpisodicAlgorithm):
     def _default_timesteps(self) -> int:
         # Settling on a bound takes more precision than settling on a peak, where the objective is flat.
         return super()._default_timesteps() * (2 if self.limits else 1)
+
+    def _pace(self) -> tuple[float, float]:
+        return defaults.ppo_pace(self._vec_env, self._budget)
 
     def train(self) -> None:
         buffer = self.rollout_buffer
@@ -159,7 +160,7 @@ class RiskPPO(EpisodicAlgorithm):
 
     def _end_run(self) -> None:
         super()._end_run()
-        returns = np.concatenate(self._closing_returns or [self.recent_returns])
+        returns = np.concatenate(self._closing_returns) if self._closing_returns else np.array(self.recent_returns)
         unmet = [limit for limit in self.limits if len(returns) and not limit.is_met(returns)]
         self.unmet_limits = [str(limit) for limit in unmet]
         for limit in unmet:

@@ -19,7 +19,7 @@ SWEEP_SHARE = 0.7
 
 
 class WarmingUp(EpisodeCollector):
-    """`warmup_progress` runs from 0 to 1 within one call of `learn`, however short, and later calls start from there."""
+    """`warmup_progress` runs from 0 to 1 within one call of `learn`, however short. Later calls go on from there."""
 
     risk: RiskMeasure
     limits: Sequence[Limit] = ()

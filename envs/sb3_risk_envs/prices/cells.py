@@ -61,7 +61,7 @@ def _sheet_rows(path: Path, sheet: str | int | None) -> list[list[str]]:
         raise ValueError(f"The file is not a whole xlsx workbook ({error})") from None
     sheets = {name: cells for name, cells in (found if sheet is None else {sheet: found}).items() if not cells.empty}
     if len(sheets) > 1:
-        raise ValueError(f"The workbook has several sheets: {', '.join(sheets)}. Choose one with sheet=.")
+        raise ValueError(f"The workbook has several sheets: {', '.join(map(str, sheets))}. Choose one with sheet=.")
     return [list(map(str, row)) for cells in sheets.values() for row in cells.fillna("").to_numpy()]
 
 

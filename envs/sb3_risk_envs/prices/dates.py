@@ -38,7 +38,8 @@ def parse_dates(cells: pd.Series, dayfirst: bool | None, date_format: str | None
         dates = pd.concat([part.dt.as_unit("us") for part in parts]).reindex(cells.index)
     for row in dates.index[dates.isna()][:1]:
         raise ValueError(
-            f"Row {row}, column {cells.name}: {cells[row]!r} is not a date. Correct it, or pass dayfirst= or date_format=."
+            f"Row {row}, column {cells.name}: {cells[row]!r} is not a date. "
+            "Correct it, or pass dayfirst= or date_format=."
         )
     return dates.dt.as_unit("us")
 

@@ -61,7 +61,7 @@ def load_prices(
 
 
 def check_prices(prices: pd.DataFrame) -> pd.DataFrame:
-    """A user's own DataFrame as floats in ascending order. Its index holds dates, or else numbers that give the order."""
+    """A user's own DataFrame as floats in ascending order. Its index holds dates, or numbers that give the order."""
     if not isinstance(prices, pd.DataFrame) or prices.empty:
         raise ValueError("prices must be a file's path, or a DataFrame with a date index and a column per asset")
     for name, dtype in prices.dtypes.items():
@@ -164,8 +164,8 @@ def _without_missing(prices: pd.DataFrame, missing: str) -> pd.DataFrame:
 def _check_positive(prices: pd.DataFrame, remedy: str) -> None:
     for row, column in np.argwhere(~(np.isfinite(prices) & (prices > 0)))[:1]:
         raise ValueError(
-            f"Row {_day(prices.index[row])}, column {prices.columns[column]}: the price is {prices.iat[row, column]:g}, "
-            f"but must be positive and finite. {remedy}"
+            f"Row {_day(prices.index[row])}, column {prices.columns[column]}: the price is "
+            f"{prices.iat[row, column]:g}, but must be positive and finite. {remedy}"
         )
 
 
