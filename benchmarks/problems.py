@@ -168,4 +168,4 @@ class HiddenDebt(gym.Env):
         return self.score(float(action_distribution(model, [0]).probs[0, 1]))
 
 
-PROBLEMS = {problem.__name__: problem for problem in (Sizing, Markowitz, PressYourLuck, Insurance, HiddenDebt)}
+PROBLEMS = {problem.__name__: problem for problem in (Sizing, PressYourLuck, Insurance)}

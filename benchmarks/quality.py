@@ -14,7 +14,7 @@ import torch as th
 from scipy import optimize
 
 import sb3_risk
-from benchmarks.problems import PROBLEMS
+from benchmarks.problems import PROBLEMS, Markowitz
 from benchmarks.scoring import exact_distribution
 from sb3_risk import Limit, evaluate_risk, make_batched_env
 from sb3_risk.measures import CVaR, Entropic, Mean, MeanGini, MeanVariance, Std
@@ -125,6 +125,19 @@ def problems():
         yield name, partial(run, problem)
 
 
+def per_step():
+    """On a one-step problem, the variance of the step is the variance of the return."""
+
+    def run(name, n_steps, seed):
+        model = getattr(sb3_risk, name)("MlpPolicy", Markowitz(), risk_aversion=0.5, seed=seed).learn(n_steps)
+        position, problem = model.predict(np.float32([1]), deterministic=True)[0], Markowitz()
+        value = position @ problem.means - 0.5 * position @ problem.covariance @ position
+        return {"% of optimum": 100 * value / problem.optimum()}
+
+    for name, n_steps in [("MVPI", 20_000), ("TRVO", 20_000), ("MVPITD3", 2000)]:
+        yield f"{name}, {n_steps} steps", partial(run, name, n_steps)
+
+
 def hedging():
     risk = CVaR(0.05)
 
@@ -168,7 +181,7 @@ def allocation():
     yield "three assets", run
 
 
-SUITES = [option, random_options, limits, portfolio, papers_on_option, xie, problems, hedging, allocation]
+SUITES = [option, random_options, limits, portfolio, papers_on_option, xie, problems, per_step, hedging, allocation]
 
 
 def timed(label, run, seed):

@@ -29,6 +29,8 @@ class EpisodeBuffer(RolloutBuffer):
 
     def reset(self) -> None:
         self._parts: list[tuple] = []
+        #: (first episode, count) of each round that was played again, with the same luck, as the next round.
+        self.twin_rounds: list[tuple[int, int]] = []
         self.pos, self.full, self.n_episodes = 0, False, 0
 
     def add_step(self, step: Step) -> None:
@@ -65,7 +67,17 @@ class EpisodeBuffer(RolloutBuffer):
         self.episode_returns = self.episode_sums(discounted)
         before = np.append(0, discounted[:-1]).cumsum()
         self.return_so_far = before - self.per_step(before[self.first_steps])
+        # Twins of unequal length have lost step with each other's luck.
+        self.twin_rounds = [
+            (first, count)
+            for first, count in self.twin_rounds
+            if np.array_equal(*self.episode_lengths[first : first + 2 * count].reshape(2, -1))
+        ]
         self.buffer_size, self.full = self.pos, True
+
+    @property
+    def twinned(self) -> bool:
+        return bool(self.twin_rounds)
 
     def per_step(self, per_episode: np.ndarray) -> np.ndarray:
         return per_episode.repeat(self.episode_lengths)
@@ -91,6 +103,18 @@ class EpisodeBuffer(RolloutBuffer):
             advantages[:-reach] += decay[:-reach] * advantages[reach:]
             decay[:-reach] *= decay[reach:]
             reach *= 2
+        return advantages
+
+    def less_shared_luck(self, advantages: np.ndarray) -> np.ndarray:
+        """Take out of each step's advantage what its twin's predicts.
+
+        A twin's actions are independent of this step's, so it is a valid baseline. Unlike a critic it knows what the
+        market is about to do, which is most of the noise once actions vary little.
+        """
+        advantages = advantages.copy()
+        for first, count in self.twin_rounds:
+            twins = advantages[self.first_steps[first] : self.last_steps[first + 2 * count - 1] + 1].reshape(2, -1)
+            twins -= 2 * (twins[0] * twins[1]).sum() / (np.square(twins).sum() or 1) * twins[::-1]
         return advantages
 
     def batch(self, steps: np.ndarray | slice) -> Batch:

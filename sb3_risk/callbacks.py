@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
-from stable_baselines3.common.vec_env import sync_envs_normalization, unwrap_vec_normalize
 
 from sb3_risk.algorithms.per_step import PerStepVariance
 from sb3_risk.env_setup import AnyEnv, as_vec_env
@@ -84,8 +83,6 @@ class RiskEvalCallback(EvalCallback):
 
     def _evaluate(self) -> tuple[float, float]:
         """Evaluate and log. Returns what ranks the model: minus its miss of the limits, then its objective."""
-        if self.model.get_vec_normalize_env() is not None and unwrap_vec_normalize(self.eval_env) is not None:
-            sync_envs_normalization(self.training_env, self.eval_env)
         report = self.last_report = evaluate_risk(
             self.model, self.eval_env, self.n_eval_episodes, deterministic=self.deterministic, seed=self.seed
         )

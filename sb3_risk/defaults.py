@@ -48,15 +48,30 @@ def minibatch_size(env: VecEnv, n_steps: int, n_minibatches: int) -> int:
     return min(ROW_BLOCK * math.ceil(n_steps / n_minibatches / ROW_BLOCK), 4096 if array_dynamics(env) else 1024)
 
 
-def gae_lambda(mean_episode_length: float) -> float:
-    """Credit reaches about a sixth of an episode before the critic takes over."""
+def gae_lambda(mean_episode_length: float, twinned: bool) -> float:
+    """Credit reaches about a sixth of an episode before the critic takes over.
+
+    Twins leave so little noise that the critic's bias would outweigh it, so there credit reaches all the way.
+    """
+    if twinned:
+        return 1.0 if mean_episode_length <= 100 else 0.99
     return float(np.clip(1 - 6 / mean_episode_length, 0.5, 0.97))
+
+
+def clip_range(twinned: bool) -> float:
+    """A narrow Gaussian leaves PPO's usual range at the slightest move, and twins give a gradient worth following."""
+    return 1.0 if twinned else 0.2
+
+
+def learning_rate_decay(progress: float, twinned: bool) -> float:
+    """Under the wide clip, it is the learning rate that keeps steps in proportion to the narrowing noise."""
+    return (1 - progress) * (math.exp(-log_std_drop(progress, twinned) / 2) if twinned else 1)
 
 
 def critic_learning_rate(progress: float) -> float:
     return 3e-3 * (1 - 0.9 * progress)
 
 
-def log_std_drop(progress: float) -> float:
-    """How far below its starting value a Gaussian's `log_std` is capped: slowly at first, and 33-fold by the end."""
-    return 3.5 * progress**2
+def log_std_drop(progress: float, twinned: bool) -> float:
+    """How far below its start a Gaussian's `log_std` is capped. Without twins the signal fades with it, so it waits."""
+    return 3.0 * progress if twinned else 3.5 * progress**2

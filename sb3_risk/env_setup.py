@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
-from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecNormalize
 
 from sb3_risk.batched_env import BatchedVecEnv, SingleLaneVecEnv, array_dynamics
@@ -17,7 +17,7 @@ AnyEnv = str | gym.Env | VecEnv | VectorEnv
 
 def as_vec_env(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
     if isinstance(env, str):
-        env = gym.make(env)
+        env = maybe_make_env(env, verbose)
     dynamics = array_dynamics(env)
     if isinstance(env, VectorEnv):
         env = BatchedVecEnv(dynamics, env.num_envs) if dynamics else GymnasiumVecEnv(env)
@@ -34,8 +34,12 @@ def check_trainable(env: VecEnv) -> None:
             raise ValueError(f"{space} must have start=0, because SB3's policies count from 0. Shift it in a wrapper.")
     if isinstance(env.action_space, spaces.Box) and not np.issubdtype(env.action_space.dtype, np.floating):
         raise ValueError(f"The action space {env.action_space} is an integer Box. Use Discrete or MultiDiscrete.")
+    check_real_rewards(env)
+
+
+def check_real_rewards(env: VecEnv) -> None:
     if any(env.env_is_wrapped(gym.wrappers.NormalizeReward)):
-        raise ValueError("NormalizeReward would change the objective as it runs. Remove it, or use VecNormalize.")
+        raise ValueError("NormalizeReward hides the real rewards and their risk. Remove it, or use VecNormalize.")
 
 
 def reward_normalizer(env: VecEnv) -> VecNormalize | None:

@@ -1,28 +1,25 @@
 """Measures the distribution of a policy's returns."""
 
 import copy
-import inspect
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch as th
-from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_supported
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage, unwrap_vec_normalize
 
-from sb3_risk.actor import Actor, make_actor
 from sb3_risk.algorithms.collecting import EpisodeCollector
 from sb3_risk.batched_env import array_dynamics
-from sb3_risk.env_setup import AnyEnv, as_vec_env, share_an_env
-from sb3_risk.play import Choice, Rows, Step, check_finite, play_arrays, play_vec_env, select
+from sb3_risk.env_setup import AnyEnv, as_vec_env, check_real_rewards, share_an_env
+from sb3_risk.play import Step, check_finite, play_arrays, play_vec_env
+from sb3_risk.player import ModelPlayer, Player
 from sb3_risk.report import RiskReport
 from sb3_risk.threads import threads_for
 from sb3_risk_envs.checks import check_count, check_number
-from sb3_risk_envs.dynamics import MAX_HORIZON, Dynamics
+from sb3_risk_envs.dynamics import MAX_HORIZON
 
 MAX_EPISODES = 100_000_000
 LANES = 4096
@@ -54,7 +51,15 @@ def evaluate_risk(
     gamma = (model.gamma if isinstance(model, EpisodeCollector) else 1.0) if gamma is None else gamma
     check_number("gamma", gamma, at_least=0, at_most=1)
     vec_env, rng = as_vec_env(env, monitor_wrapper=False), np.random.default_rng(seed)
-    player = _Player(model, vec_env, deterministic, batched, rng)
+    check_real_rewards(vec_env)
+    if hasattr(model, "predict"):
+        player: Player = ModelPlayer(model, vec_env, deterministic, rng)
+    elif callable(model) and getattr(model, "__name__", None) != "predict":
+        # SB3 puts an image's channels first for its own networks. A function expects what the env gives.
+        vec_env = vec_env.venv if isinstance(vec_env, VecTransposeImage) and vec_env is not env else vec_env
+        player = Player(model, vec_env, batched)
+    else:
+        raise TypeError(f"Pass a model itself, or a function from an observation to an action, not {model!r}")
     policy = getattr(model, "policy", model)
 
     # The spare last slot takes the steps of idle lanes.
@@ -74,63 +79,14 @@ def evaluate_risk(
         returns[:-1],
         name=name or getattr(model, "__name__", type(model).__name__),
         deterministic=deterministic if hasattr(model, "predict") else None,
+        gamma=gamma,
         lengths=lengths[:-1].astype(int),
         reward_moments=(reward_mean, squares[:-1].sum() / lengths[:-1].sum() - reward_mean**2),
     )
 
 
-class _Player:
-    """Gives every kind of model the same interface: a batch of observations in, a batch of actions out."""
-
-    def __init__(self, model: Any, env: VecEnv, deterministic: bool, batched: bool | None, rng: Any) -> None:
-        self.model, self._env, self._deterministic, self._rng = model, env, deterministic, rng
-        owner = getattr(model.func if isinstance(model, partial) else model, "__self__", None)
-        self._batched = isinstance(owner, Dynamics) if batched is None else batched
-        self._actor: Actor | None = None
-        self._normalizer, self._masked = None, False
-        self._state: Any = None
-        self.episode_starts = np.ones(env.num_envs, bool)
-        self.recurrent = hasattr(getattr(model, "policy", model), "lstm_actor")
-        if hasattr(model, "predict"):
-            self._masked = "action_masks" in inspect.signature(getattr(model, "policy", model).predict).parameters
-            self._masked = self._masked and is_masking_supported(env)
-        elif not callable(model):
-            raise TypeError(f"model must have a predict method or be a function of the observation, got {model!r}")
-        if isinstance(model, BaseAlgorithm):
-            if model.observation_space.shape != env.observation_space.shape:
-                raise ValueError(f"The model observes {model.observation_space}, but env gives {env.observation_space}")
-            self._normalizer = None if unwrap_vec_normalize(env) else model.get_vec_normalize_env()
-            stock_predict = type(model).predict in (BaseAlgorithm.predict, EpisodeCollector.predict)
-            if stock_predict and not deterministic and type(actor := make_actor(model.policy)) is not Actor:
-                model.policy.set_training_mode(False)
-                self._actor = actor
-
-    def __call__(self, observations: Rows) -> Choice:
-        if self._normalizer is not None:
-            observations = self._normalizer.normalize_obs(observations)
-        if self._actor is not None:
-            return self._actor.sample(observations, self._rng)
-        n_lanes = len(next(iter(observations.values())) if isinstance(observations, dict) else observations)
-        if hasattr(self.model, "predict"):
-            return Choice(self._predict(observations))
-        if self._batched:
-            actions = np.asarray(self.model(observations))
-        else:
-            actions = np.array([self.model(select(observations, lane)) for lane in range(n_lanes)])
-        if dynamics := array_dynamics(self._env):
-            return Choice(dynamics.checked(actions, n_lanes))
-        return Choice(actions.reshape(n_lanes, *self._env.action_space.shape))  # type: ignore[misc]
-
-    def _predict(self, observations: Rows) -> np.ndarray:
-        extra: dict[str, Any] = {"action_masks": get_action_masks(self._env)} if self._masked else {}
-        if self.recurrent:
-            extra |= {"state": self._state, "episode_start": self.episode_starts}
-        actions, self._state = self.model.predict(observations, deterministic=self._deterministic, **extra)
-        return actions
-
-
 def _steps(
-    player: _Player, env: VecEnv, n_episodes: int, rng: np.random.Generator, max_episode_steps: int
+    player: Player, env: VecEnv, n_episodes: int, rng: np.random.Generator, max_episode_steps: int
 ) -> Iterator[tuple[int, Step]]:
     """Each step, with the number that its episodes are counted from."""
     dynamics = array_dynamics(env)
@@ -165,23 +121,29 @@ def _own_random_streams(rng: np.random.Generator) -> Iterator[None]:
 
 @contextmanager
 def _borrowed(env: VecEnv, model: Any) -> Iterator[None]:
-    """Freeze the env's normalisation and, if the model trains on it, put its random streams back afterwards."""
+    """Hold the env's normalisation at the model's and, if the model trains on it, put its random streams back."""
     shared = getattr(model, "env", None) is not None and share_an_env(env, model.env)
     if shared and getattr(model, "collecting", False):
         raise ValueError("The model is in the middle of an episode on this env. Evaluate on an env of its own.")
     streams = copy.deepcopy(env.get_attr("np_random")) if shared else []
     pending_seeds = list(env.unwrapped._seeds)
     normalizer = unwrap_vec_normalize(env)
-    training = normalizer is not None and normalizer.training
+    settings = dict(vars(normalizer)) if normalizer else {}
     if normalizer is not None:
         normalizer.training = False
+        trained = model.get_vec_normalize_env() if isinstance(model, BaseAlgorithm) else None
+        if trained is not None and trained.norm_obs:
+            normalizer.obs_rms = trained.obs_rms
     try:
         yield
     finally:
+        if shared and isinstance(model, EpisodeCollector):
+            model._last_obs = None
+        elif shared:
+            # Its next rollout would otherwise continue from an observation that is long gone.
+            model._last_obs, model._last_episode_starts = model.env.reset(), np.ones(env.num_envs, bool)
         if normalizer is not None:
-            normalizer.training = training
+            vars(normalizer).update({name: settings[name] for name in ("training", "obs_rms") if name in settings})
         env.unwrapped._seeds = pending_seeds
         for lane, stream in enumerate(streams):
             env.set_attr("np_random", stream, lane)
-        if shared and isinstance(model, EpisodeCollector):
-            model._last_obs = None

@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ import pandas as pd
 import torch as th
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
+from sb3_risk.algorithms.collecting import EpisodeCollector
 from sb3_risk.algorithms.risk_pg import RiskPG
 from sb3_risk.algorithms.risk_ppo import RiskPPO
 from sb3_risk.callbacks import objective_of
@@ -59,6 +61,7 @@ def frontier(
     env: str | gym.Env | Callable[[], Any],
     levels: Iterable[Level],
     *,
+    env_kwargs: dict[str, Any] | None = None,
     algorithm: Any = RiskPPO,
     policy: Any = "MlpPolicy",
     seeds: int | Iterable[int] = 3,
@@ -76,6 +79,7 @@ def frontier(
     A run that fails is reported in a warning and in `failures`, and does not stop the others.
 
     :param env: an id, a picklable env, or a function that makes an env or a `VecEnv`
+    :param env_kwargs: the arguments for an id
     :param levels: measures or limits for `RiskPPO`, or numbers for an algorithm that takes `risk_aversion`
     :param seeds: the seeds, or how many
     :param directory: by default a new temporary one
@@ -83,6 +87,12 @@ def frontier(
     """
     check_count("n_eval_episodes", n_eval_episodes)
     tail = {"VaR": VaR(alpha), "CVaR": CVaR(alpha)}
+    if isinstance(env, str):
+        # A worker's registry lacks the ids that the user's script registered, so it gets the whole spec.
+        with gym.make(env, **(env_kwargs or {})) as made:
+            env = partial(gym.make, made.spec)  # type: ignore[arg-type]
+    elif env_kwargs:
+        raise TypeError("env_kwargs goes with an env id")
     seeds = list(range(seeds) if isinstance(seeds, int) else seeds)
     runs = [
         _Run(algorithm, policy, env, level, int(seed), total_timesteps, n_eval_episodes, algorithm_kwargs)
@@ -165,9 +175,12 @@ class _Run:
         return content.getvalue()
 
     def read(self, path: Path) -> tuple[Any, RiskReport]:
+        model = self.algorithm.load(path)
+        gamma = model.gamma if isinstance(model, EpisodeCollector) else 1.0
         with zipfile.ZipFile(path) as archive, np.load(io.BytesIO(archive.read("report.npz"))) as saved:
-            report = RiskReport(saved["returns"], self.label, False, saved["lengths"], tuple(saved["moments"]))
-        return self.algorithm.load(path), report
+            return model, RiskReport(
+                saved["returns"], self.label, False, saved["lengths"], tuple(saved["moments"]), gamma
+            )
 
 
 def _attempt(index: int, run: _Run) -> tuple[int, bytes | str]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import DictInfoToList
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
@@ -55,4 +55,10 @@ class GymnasiumVecEnv(VecEnv):
         raise AttributeError(f"Cannot call {method_name} on a Gymnasium vector env: use one of SB3's VecEnvs")
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        return [False for _ in self._get_indices(indices)]
+        # A vector wrapper counts as the single-env wrapper of the same name.
+        layers: list[Any] = [self.env, *getattr(self.env.unwrapped, "envs", [])]
+        for layer in layers:
+            if isinstance(layer, gym.Wrapper | VectorWrapper):
+                layers.append(layer.env)
+        found = any(type(layer).__name__ == wrapper_class.__name__ for layer in layers)
+        return [found for _ in self._get_indices(indices)]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from sb3_risk.measures import RiskMeasure
@@ -42,9 +43,12 @@ class Limit:
         return self.sign * (self.bound - self.measure(returns))
 
     def is_met(self, returns: ArrayLike) -> bool:
-        """Whether these returns meet the limit to within 2% of the bound. A bound near 0 gets a little slack too."""
-        size = max(abs(self.bound), 0.1 * self.measure.influence(returns).std())
-        return bool(self.violation(returns) <= TOLERANCE * size)
+        """Whether these returns meet the limit to within 2% of the bound.
+
+        That slack is kept between 1% and 10% of one episode's noise, for a bound near 0 or returns with a large offset.
+        """
+        noise = self.measure.influence(returns).std()
+        return bool(self.violation(returns) <= np.clip(TOLERANCE * abs(self.bound), 0.01 * noise, 0.1 * noise))
 
     def __str__(self) -> str:
         return f"{self.measure} {'>=' if self.sign > 0 else '<='} {self.bound:g}"

@@ -14,7 +14,7 @@ from sb3_risk.env_setup import reward_normalizer
 from sb3_risk.gymnasium_vector import GymnasiumVecEnv
 from sb3_risk_envs.dynamics import MAX_HORIZON, Dynamics, take
 
-#: An array with one row per lane or step, or a dict of them.
+#: An array with one row per lane or step, or a dict or tuple of them.
 Rows = Any
 
 IDLE = -1
@@ -40,8 +40,14 @@ class Step(NamedTuple):
     infos: list[dict[str, Any]] | None = None
 
 
+def each_array(function: Callable[[np.ndarray], Any], rows: Rows) -> Rows:
+    if isinstance(rows, dict):
+        return {key: function(values) for key, values in rows.items()}
+    return tuple(map(function, rows)) if isinstance(rows, tuple) else function(rows)
+
+
 def select(rows: Rows, index: Any) -> Rows:
-    return {key: values[index] for key, values in rows.items()} if isinstance(rows, dict) else rows[index]
+    return each_array(lambda values: values[index], rows)
 
 
 def clip_actions(actions: np.ndarray, space: spaces.Space) -> np.ndarray:
@@ -54,7 +60,7 @@ def play_arrays(
     """Start all episodes at once and drop each lane as it finishes, so that no step is wasted."""
     state, episodes, space = dynamics.start(n_episodes, rng), np.arange(n_episodes), dynamics.action_space
     observations = dynamics.observe(state)
-    while len(episodes):
+    for _ in range(dynamics.horizon):
         choice = act(observations)
         rewards, dones = dynamics.step(state, clip_actions(choice.actions, space), rng)
         new_observations = dynamics.observe(state)
@@ -63,6 +69,11 @@ def play_arrays(
         if dones.any():
             live = np.flatnonzero(~dones)
             state, episodes, observations = take(state, live), episodes[live], observations[live]
+            if not len(episodes):
+                return
+    raise ValueError(
+        f"An episode of {type(dynamics).__name__} has not ended at its horizon of {dynamics.horizon} steps"
+    )
 
 
 def play_vec_env(
@@ -81,7 +92,7 @@ def play_vec_env(
     clock, started, deadline = 0, np.zeros(n_envs, int), max_episode_steps
     while True:
         # A VecEnv may write its next observations into the same array.
-        observations = _copy(observations)
+        observations = each_array(np.array, observations)
         choice = act(observations)
         new_observations, rewards, dones, infos = env.step(clip_actions(choice.actions, space))
         real_rewards = np.array(rewards if normalizer is None else normalizer.get_original_reward(), np.float64)
@@ -107,7 +118,3 @@ def check_finite(name: str, rows: Rows) -> None:
         finite = np.isfinite(values)
         if not finite.all():
             raise ValueError(f"The env gave a NaN or infinite {name} ({values[~finite][0]})")
-
-
-def _copy(rows: Rows) -> Rows:
-    return {key: np.array(values) for key, values in rows.items()} if isinstance(rows, dict) else np.array(rows)

@@ -29,6 +29,7 @@ class RiskReport:
     deterministic: bool | None = None
     lengths: np.ndarray | None = field(default=None, repr=False)
     reward_moments: tuple[float, float] | None = field(default=None, repr=False)
+    gamma: float = 1.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "returns", np.asarray(self.returns, np.float64))
@@ -86,8 +87,9 @@ class RiskReport:
         with warnings.catch_warnings(action="ignore"):
             table = self.to_frame(alpha, confidence).to_string(float_format="{:.5g}".format)
         mode = {None: "", True: ", deterministic actions", False: ", sampled actions"}[self.deterministic]
+        discount = "" if self.gamma == 1 else f", discounted by gamma={self.gamma:g}"
         lines = [
-            f"{self.name}: {len(self.returns):,} episodes{mode}",
+            f"{self.name}: {len(self.returns):,} episodes{mode}{discount}",
             table,
             f"VaR and CVaR are of the worst {100 * alpha:g}%. low and high: {100 * confidence:g}% confidence.",
             self.tail_note(CVaR(alpha)),
@@ -129,4 +131,6 @@ def compare(reports: Sequence[RiskReport] | Mapping[str, RiskReport], alpha: flo
         raise ValueError("compare needs at least one report")
     if isinstance(reports, Mapping):
         reports = [replace(report, name=name) for name, report in reports.items()]
+    if len(discounts := {report.gamma for report in reports}) > 1:
+        raise ValueError(f"These reports have different discounts, {sorted(discounts)}: pass evaluate_risk one gamma=")
     return Comparison(list(reports), alpha)

@@ -82,6 +82,7 @@ def test_a_model_trains_from_a_file_and_backtests(tmp_path):
         ({"cost": [0.1]}, "1 entries"),
         ({"cost": -0.1}, "cost"),
         ({"split": "2031-01-01"}, "outside"),
+        ({"split": "01/02/2020"}, "year first"),
         ({"sampling": "window", "horizon": 79}, "too few"),
         ({"prices": PRICES.mask(PRICES > 1.01)}, "column . *: the price is nan"),
         ({"prices": PRICES.reset_index()}, "make it the index"),

@@ -144,7 +144,9 @@ def test_exact_distribution_matches_play_and_ties_exactly():
 
 @pytest.mark.parametrize(("option_type", "holdings", "payoff"), [("call", [0.5, 0.8], 0), ("put", [-0.5, -0.8], 5)])
 def test_hedging_rewards_sum_to_the_final_pnl(option_type, holdings, payoff):
-    env = gym.make("Hedging-v0", paths=[[20, 22, 19]], maturity=1, cost=0.01, option_type=option_type)
+    env = gym.make(
+        "Hedging-v0", paths=[[20, 22, 19]], initial_price=100, maturity=1, cost=0.01, option_type=option_type
+    )
     env.reset(seed=0)
     total = sum(env.step([holding])[1] for holding in holdings)
     # At the money with no interest, both premiums are S·(2Φ(σ/2) − 1).
@@ -203,6 +205,7 @@ def test_a_missing_box2d_names_the_install_command():
         ("AmericanOption-v0", {"p_up": math.nan}),
         ("AmericanOption-v0", {"put_strike": None, "call_strike": None}),
         ("Hedging-v0", {"paths": [[1, -1]]}),
+        ("Hedging-v0", {"paths": [[1, 2], [3, 4]], "strike": 2}),
         ("Hedging-v0", {"volatility": 0}),
         ("Allocation-v0", {"prices": None}),
         ("RiskyLunarLander-v0", {"noise_std": -1}),

@@ -32,7 +32,8 @@ def test_any_model_is_sampled_unless_told_otherwise(algorithm):
     )
     extra = {"buffer_size": 10} if algorithm in (SAC, QRDQN) else {}
     model = algorithm("MlpLstmPolicy" if algorithm is RecurrentPPO else "MlpPolicy", env, **extra)
-    model.exploration_rate = 0.5
+    if algorithm is QRDQN:
+        model.exploration_rate = 0.5
     for deterministic, word in [(False, "sampled"), (True, "deterministic")]:
         env.actions.clear()
         report = evaluate_risk(model, env, 30, deterministic=deterministic, seed=0)
@@ -140,3 +141,36 @@ def test_sb3s_stop_callbacks_follow_the_objective():
     assert show(callback, model, (10, 5), (5, 1)) == [True, False]
     callback = RiskEvalCallback(Scripted(), callback_after_eval=StopTrainingOnNoModelImprovement(1), **settings)
     assert show(callback, model, (5, 1), (10, 5), (20, 9)) == [True, True, False]
+
+
+@pytest.mark.parametrize("algorithm", [QRDQN, PPO])
+def test_exploration_noise_does_not_tie_episodes_together(algorithm):
+    if algorithm is PPO:
+        env_id, model = "Hedging-v0", PPO("MlpPolicy", "Hedging-v0", use_sde=True, seed=0)
+    else:
+        env_id, model = "Portfolio-v0", QRDQN("MlpPolicy", "Portfolio-v0", buffer_size=10, seed=0)
+        model.exploration_rate = 0.2
+    reports = [evaluate_risk(model, env_id, 400, seed=seed) for seed in range(4)]
+    assert stats.f_oneway(*(report.returns for report in reports)).pvalue > 0.001
+
+
+def test_a_function_sees_the_envs_own_observations():
+    seen = []
+    image = spaces.Box(0, 255, (8, 10, 3), np.uint8)
+    evaluate_risk(lambda observation: seen.append(observation) or [0], Scripted(observation_space=image), 1)
+    assert image.contains(seen[0])
+    assert (
+        evaluate_risk(lambda hand: int(hand[0] + 0 * hand[2] < 17), "Blackjack-v1", 400, seed=0).returns.mean() > -0.25
+    )
+
+
+def test_a_discount_is_stated_and_never_mixed():
+    discounted = evaluate_risk(small(RiskPPO, Scripted(), gamma=0.5), Scripted(), 2)
+    assert "gamma=0.5" in discounted.summary()
+    with pytest.raises(ValueError, match="different discounts"):
+        compare([discounted, RiskReport([1.0])])
+
+
+def test_normalised_rewards_are_refused():
+    with pytest.raises(ValueError, match="NormalizeReward"):
+        evaluate_risk(lambda _: 0, gym.wrappers.vector.NormalizeReward(gym.make_vec("CartPole-v1", 2)))

@@ -49,8 +49,8 @@ def test_runs_are_known_by_their_settings_in_any_process():
     code = """
 from sb3_risk.fingerprint import fingerprint
 class Mine: pass
-def name(horizon): return fingerprint((Mine(), {"make": lambda: Mine(horizon)}))
-print(name(1), name(2))
+def make(): return [lambda: Mine(HORIZON)]
+for HORIZON in (1, 2): print(fingerprint((Mine(), {"make": lambda: make()})))
 """
     first, second = (subprocess.check_output([sys.executable, "-c", code]).split() for _ in range(2))
     assert first == second
@@ -59,11 +59,14 @@ print(name(1), name(2))
 
 @pytest.mark.parametrize("backend", ["loky", "ray"])
 def test_every_backend_gives_the_same_table(backend):
-    alone = frontier("Portfolio-v0", [Mean()], **QUICK)
+    gym.register(f"OnlyHere-{backend}-v0", gym.spec("Portfolio-v0").entry_point)
+    alone = frontier(gym.make("Portfolio-v0", horizon=5), [Mean()], **QUICK)
     if backend == "ray":
         ray.init(num_cpus=2, include_dashboard=False, object_store_memory=10**8)
     try:
-        parallel = frontier("Portfolio-v0", [Mean()], **QUICK | {"n_jobs": 2, "backend": backend})
+        parallel = frontier(
+            f"OnlyHere-{backend}-v0", [Mean()], env_kwargs={"horizon": 5}, **QUICK | {"n_jobs": 2, "backend": backend}
+        )
     finally:
         ray.shutdown()
     pd.testing.assert_frame_equal(alone.table, parallel.table)

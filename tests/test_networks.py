@@ -71,3 +71,14 @@ def test_advantages_match_the_recursion(gae_lambda):
             advantage = expected[step] = following - values[step] + gae_lambda * advantage
             following = values[step]
     np.testing.assert_allclose(buffer.generalized_advantages(utilities, values, gae_lambda), expected, atol=1e-9)
+
+
+def test_twins_share_their_luck_and_cancel_it():
+    model = small(RiskPPO, "Hedging-v0", n_episodes=256, policy_kwargs={"log_std_init": -5}, risk_warmup=0).learn(1)
+    buffer = model.rollout_buffer
+    prices, actions, rewards = (
+        rows.reshape(2, -1) for rows in (buffer.observations[:, 0], buffer.actions, buffer.rewards)
+    )
+    np.testing.assert_array_equal(*prices)
+    assert np.mean(actions[0] == actions[1]) < 0.01
+    assert buffer.less_shared_luck(rewards.ravel()).std() < 0.05 * rewards.std()

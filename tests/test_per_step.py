@@ -1,3 +1,4 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3 import PPO
@@ -47,3 +48,8 @@ def test_real_rewards_are_reported(algorithm):
     assert model.mean_reward == REWARDS.mean()
     with pytest.raises(ValueError, match="risk_aversion"):
         small(algorithm, Scripted(), risk_aversion=-1)
+
+
+def test_a_gymnasium_vector_env_is_refused():
+    with pytest.raises(ValueError, match="reset steps"):
+        MVPI("MlpPolicy", gym.make_vec("CartPole-v1", 2))

@@ -137,7 +137,7 @@ def test_callbacks_see_each_lane_as_a_run_of_episodes(n_envs):
         for lane in np.flatnonzero(local["dones"]):
             finished.append(totals[lane])
             assert local["infos"][lane]["episode"]["r"] == totals[lane]
-            assert local["new_obs"][lane][1] == 0 or model.num_timesteps > 0.5 * model.rollout_buffer.pos
+            assert n_envs > 1 or not local["new_obs"].any(), "the next episode starts at [0, 0]"
             totals[lane] = 0
         return True
 

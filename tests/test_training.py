@@ -235,3 +235,18 @@ def test_cuda(algorithm, tmp_path):
     assert (model.device.type, on_cpu.device.type) == ("cuda", "cpu")
     actions = [each.predict(observation, deterministic=True)[0] for each in (model, on_cpu)]
     np.testing.assert_allclose(*actions, atol=1e-4)
+
+
+def test_a_large_offset_does_not_excuse_a_missed_limit():
+    returns = np.random.default_rng(0).normal(985_000, 100, 1000)
+    assert not Limit(CVaR(0.1), at_least=1e6).is_met(returns)
+    assert Limit(Std(), at_most=0.99 * returns.std()).is_met(returns)
+
+
+def test_action_noise_narrows_in_each_run_and_stays_narrow_after_an_early_stop():
+    model, seen = small(RiskPPO, "Hedging-v0", risk=CVaR(0.5), learning_rate=0.0).learn(5000), []
+    assert model.policy.log_std.item() == pytest.approx(-4)
+    for each in (model, RiskPPO.from_model(model)):
+        each.learn(5000, lambda *_, each=each: seen.append(each.policy.log_std.item()))
+        assert each.policy.log_std.item() == pytest.approx(-4)
+    assert seen == pytest.approx([-0.5, -0.5], abs=1e-5)

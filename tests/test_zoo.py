@@ -5,8 +5,8 @@ import numpy as np
 import pandas as pd
 import yaml
 
-from sb3_risk import RiskPPO
-from sb3_risk.measures import CVaR
+from sb3_risk import Limit, RiskPPO
+from sb3_risk.measures import CVaR, Mean, Std
 from sb3_risk.zoo import launcher
 from tests.helpers import every_algorithm
 
@@ -28,6 +28,15 @@ def test_train_then_enjoy(tmp_path):
     assert (best.risk, best.lr_schedule(1)) == (CVaR(0.5), 1e-3)
     assert best.num_timesteps == evaluations["timesteps"][np.argmax(list(map(CVaR(0.5), evaluations["results"])))]
     assert "Mean reward" in zoo(tmp_path, "enjoy", "--env", "Portfolio-v0", "-n", "100", "--no-render")
+
+    zoo(tmp_path, "train", *ENV, "--trained-agent", str(run / "best_model.zip"), "-n", "100")
+    assert RiskPPO.load(tmp_path / "logs/riskppo/Portfolio-v0_2/Portfolio-v0.zip").risk == CVaR(0.5)
+
+
+def test_limits_alone_leave_the_mean_as_the_objective(tmp_path):
+    zoo(tmp_path, "train", *ENV, "-n", "100", "--hyperparams", "limits:[Limit(Std(),at_most=9)]")
+    model = RiskPPO.load(tmp_path / "logs/riskppo/Portfolio-v0_1/Portfolio-v0.zip")
+    assert (model.risk, model.limits) == (Mean(), [Limit(Std(), at_most=9)])
 
 
 def test_tuning_maximises_the_risk_objective(tmp_path):

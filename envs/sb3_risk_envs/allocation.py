@@ -1,6 +1,8 @@
 """Allocation-v0: long-only weights over the user's own assets and cash."""
 
+import re
 from collections.abc import Mapping
+from numbers import Real
 from os import PathLike
 from typing import Any
 
@@ -27,7 +29,7 @@ class Allocation(Dynamics):
     :param prices: a DataFrame with a date index and a column per asset, or a file for `load_prices`
     :param cost: the proportional cost of a trade: one number, a number per asset, or a mapping from asset names
     :param cash_rate: interest on cash, per step
-    :param split: the first date of the test period. Earlier dates are for training. By default the last fifth is test.
+    :param split: the first date of the test period, or the share of dates that come before it; by default 0.8
     :param period: "train", "test", or "all" for both
     :param sampling: "bootstrap" strings together blocks of the period with a mean length of `block_length`
         (Politis and Romano 1994). "window" takes `horizon` consecutive steps from a random date.
@@ -163,7 +165,20 @@ class Allocation(Dynamics):
 
     def _split_row(self, split: Any) -> int:
         dates = self.prices.index
-        row = round(0.8 * len(dates)) if split is None else int((dates < split).sum())
-        if split is not None and not 0 < row < len(dates):
-            raise ValueError(f"split={split!r} lies outside the prices, which run from {dates[0]} to {dates[-1]}")
+        if split is None or (isinstance(split, float) and 0 < split < 1):
+            return round((split or 0.8) * len(dates))
+        if isinstance(dates, pd.DatetimeIndex):
+            split = pd.Timestamp(_iso(split))
+            split = split if split.tz else split.tz_localize(dates.tz)
+        row = int((dates < split).sum())
+        if not 0 < row < len(dates):
+            raise ValueError(f"split={split} lies outside the prices, which run from {dates[0]} to {dates[-1]}")
         return row
+
+
+def _iso(date: Any) -> Any:
+    if isinstance(date, Real) or (isinstance(date, str) and not re.match(r"\d{4}", date)):
+        raise ValueError(
+            f'split must be a date, written year first as in "2020-01-31", or a share in (0, 1), got {date!r}'
+        )
+    return date

@@ -62,7 +62,7 @@ def plot_backtest(tables: pd.DataFrame | Mapping[str, pd.DataFrame]) -> Any:
 
 def _allocation_of(env: Any) -> Allocation:
     base = getattr(env, "unwrapped", env)
-    dynamics = getattr(base, "dynamics", base)
+    dynamics = base.get_attr("dynamics")[0] if hasattr(base, "get_attr") else getattr(base, "dynamics", base)
     if not isinstance(dynamics, Allocation):
         raise TypeError(f"backtest needs an Allocation-v0 env, got {env!r}")
     return dynamics

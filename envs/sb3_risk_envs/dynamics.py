@@ -13,6 +13,7 @@ MAX_HORIZON = 50_000
 class Dynamics(ABC):
     """An environment's parameters and rules. All that changes in an episode lives in a `State`."""
 
+    #: The most steps that an episode can take.
     horizon: int
 
     @property

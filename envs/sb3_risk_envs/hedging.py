@@ -20,7 +20,8 @@ class Hedging(Dynamics):
 
     The price follows geometric Brownian motion for `maturity` years, or a random row of `paths`, an array of shape
     (n_paths, horizon + 1). `paths` sets the horizon, and each row is rescaled to start at `initial_price`. The premium
-    and the deltas always use `volatility`. `strike` defaults to `initial_price`.
+    and the deltas always use `volatility`. `initial_price` defaults to the paths' common start, or else to 100, and
+    `strike` to `initial_price`.
 
     A step's reward is the change in the book's value, with the option at its Black-Scholes price. So the rewards sum
     to the final P&L: premium + trading gains − costs − payoff.
@@ -31,7 +32,7 @@ class Hedging(Dynamics):
 
     horizon: int = 30
     maturity: float = 30 / 250
-    initial_price: float = 100.0
+    initial_price: float = None  # type: ignore[assignment]
     strike: float | None = None
     volatility: float = 0.2
     drift: float = 0.0
@@ -40,6 +41,10 @@ class Hedging(Dynamics):
     paths: np.ndarray | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
+        if self.paths is not None:
+            self._adopt_paths(np.asarray(self.paths, float))
+        if self.initial_price is None:
+            object.__setattr__(self, "initial_price", 100.0)
         for name in ("maturity", "initial_price", "volatility"):
             check_number(name, getattr(self, name), above=0)
         if self.strike is not None:
@@ -47,19 +52,23 @@ class Hedging(Dynamics):
         check_number("drift", self.drift)
         check_number("cost", self.cost, at_least=0, below=1)
         check_choice("option_type", self.option_type, "call", "put")
-        if self.paths is not None:
-            paths = np.asarray(self.paths, float)
-            if paths.ndim != 2 or len(paths) == 0 or paths.shape[1] < 2:
-                raise ValueError(f"paths must have shape (n_paths, horizon + 1), got {paths.shape}")
-            for row, column in np.argwhere(~(np.isfinite(paths) & (paths > 0)))[:1]:
-                raise ValueError(f"paths[{row}, {column}] is {paths[row, column]}, but a price must be positive")
-            if self.horizon not in (Hedging.horizon, paths.shape[1] - 1):
-                raise ValueError(
-                    f"horizon={self.horizon} needs paths of {self.horizon + 1} prices, got {paths.shape[1]}"
-                )
-            object.__setattr__(self, "paths", paths / paths[:, :1] * self.initial_price)
-            object.__setattr__(self, "horizon", paths.shape[1] - 1)
         check_count("horizon", self.horizon, at_most=MAX_HORIZON)
+
+    def _adopt_paths(self, paths: np.ndarray) -> None:
+        if paths.ndim != 2 or len(paths) == 0 or paths.shape[1] < 2:
+            raise ValueError(f"paths must have shape (n_paths, horizon + 1), got {paths.shape}")
+        for row, column in np.argwhere(~(np.isfinite(paths) & (paths > 0)))[:1]:
+            raise ValueError(f"paths[{row}, {column}] is {paths[row, column]}, but a price must be positive")
+        if self.horizon not in (Hedging.horizon, paths.shape[1] - 1):
+            raise ValueError(f"horizon={self.horizon} needs paths of {self.horizon + 1} prices, got {paths.shape[1]}")
+        if self.initial_price is None and np.allclose(paths[:, 0], paths[0, 0], atol=0):
+            object.__setattr__(self, "initial_price", float(paths[0, 0]))
+        if self.initial_price is None and self.strike is not None:
+            raise ValueError(
+                "The paths start at different prices, so a strike needs the initial_price to rescale them to"
+            )
+        object.__setattr__(self, "paths", paths / paths[:, :1])
+        object.__setattr__(self, "horizon", paths.shape[1] - 1)
 
     @property
     def observation_space(self) -> spaces.Box:
@@ -90,7 +99,7 @@ class Hedging(Dynamics):
             shocks = self.volatility * math.sqrt(years) * rng.standard_normal(len(price))
             state["price"] = price * np.exp((self.drift - self.volatility**2 / 2) * years + shocks)
         else:
-            state["price"] = self.paths[state["path"], state["time"]]
+            state["price"] = self.initial_price * self.paths[state["path"], state["time"]]
         self._value_option(state)
         rewards = holding * (state["price"] - price) - (state["option_value"] - owed) - costs
         state["holding"] = holding

@@ -1,5 +1,6 @@
 """Where the episodic algorithms meet SB3: envs, policies, seeds and the course of a run."""
 
+import warnings
 from abc import abstractmethod
 from typing import Any, ClassVar, Self
 
@@ -149,6 +150,10 @@ class OnPolicyBase(SafeSaving, OnPolicyAlgorithm):
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Any]:
         """As in SB3. `action_masks` is for maskable policies."""
+        if self._masked and action_masks is None:
+            warnings.warn(
+                "This model was trained with action masks, so without them it may act invalidly", stacklevel=2
+            )
         masks = {} if action_masks is None else {"action_masks": action_masks}
         return self.policy.predict(observation, state, episode_start, deterministic, **masks)
 

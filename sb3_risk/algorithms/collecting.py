@@ -22,6 +22,9 @@ from sb3_risk_envs.dynamics import MAX_HORIZON, Dynamics
 
 MAX_BATCH_EPISODES = 10_000_000
 
+# In a smaller batch, a twin would be too large a part of the other episodes that u is estimated from.
+LEAST_TWINNED = 128
+
 
 class EpisodeCollector(OnPolicyBase):
     """An algorithm whose rollouts are whole episodes, each played by one policy."""
@@ -47,6 +50,11 @@ class EpisodeCollector(OnPolicyBase):
     @abstractmethod
     def _note_batch(self) -> None:
         """Called when a batch is complete, before callbacks hear of it."""
+
+    @property
+    @abstractmethod
+    def _wants_twins(self) -> bool:
+        """Whether to play each episode of array dynamics twice, with the same luck and fresh actions."""
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -110,17 +118,24 @@ class EpisodeCollector(OnPolicyBase):
         )
         if self.n_episodes and array_dynamics(self.env):
             return wanted
-        return self.n_envs * math.ceil(wanted / self.n_envs)
+        multiple = math.lcm(self.n_envs, 2 if wanted >= LEAST_TWINNED else 1)
+        return multiple * math.ceil(wanted / multiple)
 
     def _collect_arrays(self, dynamics: Dynamics, callback: BaseCallback) -> bool:
         buffer, watched, finals = self.rollout_buffer, watches_steps(callback), []
         while n_episodes := self._next_round():
-            finals.append(np.empty((n_episodes if watched else 0, *dynamics.observation_space.shape), np.float32))
-            for step in play_arrays(dynamics, self._act, n_episodes, self.rng):
-                buffer.add_step(step)
-                if watched:
-                    finals[-1][step.episodes[step.dones]] = step.new_observations[step.dones]
-            buffer.end_round(n_episodes)
+            streams = [self.rng]
+            if self._wants_twins and n_episodes >= LEAST_TWINNED and n_episodes % 2 == 0:
+                luck, n_episodes = self.rng.integers(2**63), n_episodes // 2
+                streams = [np.random.default_rng(luck) for _ in range(2)]
+                buffer.twin_rounds.append((buffer.n_episodes, n_episodes))
+            for stream in streams:
+                finals.append(np.empty((n_episodes * watched, *dynamics.observation_space.shape), np.float32))
+                for step in play_arrays(dynamics, self._act, n_episodes, stream):
+                    buffer.add_step(step)
+                    if watched:
+                        finals[-1][step.episodes[step.dones]] = step.new_observations[step.dones]
+                buffer.end_round(n_episodes)
         buffer.finish()
 
         elapsed = (time.time_ns() - self.start_time) / 1e9

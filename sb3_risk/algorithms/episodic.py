@@ -14,7 +14,7 @@ from stable_baselines3.common.utils import FloatSchedule, explained_variance, up
 
 from sb3_risk import defaults
 from sb3_risk.actor import Scores
-from sb3_risk.algorithms.warm_up import WarmingUp
+from sb3_risk.algorithms.action_noise import NarrowingNoise
 from sb3_risk.buffer import chunks
 from sb3_risk.critic import Critic, progress_of
 from sb3_risk.env_setup import AnyEnv
@@ -24,7 +24,7 @@ from sb3_risk.threads import alongside
 from sb3_risk_envs.checks import check_number
 
 
-class EpisodicAlgorithm(WarmingUp):
+class EpisodicAlgorithm(NarrowingNoise):
     """Every objective here has the gradient E[u(R)·Σ∇log π]. A subclass's `train` supplies u.
 
     Arguments that SB3's PPO also has keep their meaning. `None` picks a value from the budget and the episodes' length.
@@ -72,7 +72,6 @@ class EpisodicAlgorithm(WarmingUp):
         super().__init__(policy, env, learning_rate=learning_rate, _init_setup_model=False, **shared, **kwargs)
         self.baseline = baseline
         self.normalize_advantage = normalize_advantage
-        self.withheld_log_std: list[float] = []
         if _init_setup_model:
             self._setup_model()
 
@@ -103,6 +102,10 @@ class EpisodicAlgorithm(WarmingUp):
     def _least_episodes(self) -> int:
         return max(measure.min_episodes for measure in self._measures)
 
+    @property
+    def _wants_twins(self) -> bool:
+        return self.baseline and isinstance(self.action_space, spaces.Box)
+
     def _default_timesteps(self) -> int:
         return defaults.total_timesteps(self._vec_env, self.most_timesteps)
 
@@ -125,14 +128,6 @@ class EpisodicAlgorithm(WarmingUp):
         }.items():
             self.logger.record(f"risk/{name}", float(value))
         self.logger.record("rollout/episodes", len(returns))
-
-    def _begin_run(self, budget: int) -> None:
-        super()._begin_run(budget)
-        if isinstance(self.action_space, spaces.Box) and budget:
-            # Each run explores with the noise that the last one took away.
-            log_std = self.policy.log_std.data
-            log_std += log_std.new_tensor(self.withheld_log_std or 0.0)
-            self._starting_log_std, self.withheld_log_std = log_std.tolist(), [0.0] * len(log_std)
 
     def _reinforce(self, utilities: np.ndarray) -> None:
         """One step along the batch's mean of u(R)·Σ∇log π."""
@@ -171,7 +166,7 @@ class EpisodicAlgorithm(WarmingUp):
     def _apply_schedules(self) -> None:
         progress = self._run_progress
         if self.learning_rate is None:
-            learning_rate = self._pace()[1] * (1 - progress)
+            learning_rate = self._pace()[1] * defaults.learning_rate_decay(progress, self.rollout_buffer.twinned)
         else:
             learning_rate = self.lr_schedule(self._current_progress_remaining)
         update_learning_rate(self.policy.optimizer, learning_rate)
@@ -189,15 +184,6 @@ class EpisodicAlgorithm(WarmingUp):
             entropy = 12 * self.exploration[0] * fade
         self._bonus_weights = entropy, barrier
 
-    def _narrow_action_noise(self) -> None:
-        """Cap a Gaussian policy's noise ever lower. It adds to the risk, but its own gradient is too weak to end it."""
-        if self.ent_coef is None and self.withheld_log_std:
-            log_std = self.policy.log_std.data
-            progress = min(1.0, (self.num_timesteps - self._num_timesteps_at_start) / self._budget)
-            excess = (log_std - log_std.new_tensor(self._starting_log_std) + defaults.log_std_drop(progress)).relu()
-            log_std -= excess
-            self.withheld_log_std = np.add(self.withheld_log_std, excess.tolist()).tolist()
-
     def _set_advantages(self, utilities: np.ndarray) -> np.ndarray | None:
         """Returns the critic's targets."""
         buffer, targets = self.rollout_buffer, None
@@ -205,10 +191,10 @@ class EpisodicAlgorithm(WarmingUp):
             offsets = utilities - self.averages.mean("utility", utilities.mean(), rate=0.1)
             scale = self.averages.size("utility_offset", offsets)
             values = self.critic.predict(buffer)
-            default_lambda = defaults.gae_lambda(buffer.pos / buffer.n_episodes)
+            default_lambda = defaults.gae_lambda(buffer.pos / buffer.n_episodes, buffer.twinned)
             gae_lambda = default_lambda if self.gae_lambda is None else self.gae_lambda
             advantages = buffer.generalized_advantages(offsets / scale, values, gae_lambda)
-            targets, advantages = advantages + values, np.float64(scale) * advantages
+            targets, advantages = advantages + values, buffer.less_shared_luck(np.float64(scale) * advantages)
             self.logger.record("train/explained_variance", explained_variance(values, targets))
         else:
             advantages = buffer.per_step(utilities)

@@ -10,7 +10,6 @@ from sb3_contrib import TRPO
 from stable_baselines3 import PPO, TD3
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import obs_as_tensor
@@ -18,6 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_risk.callback_support import check_separate_eval_envs
 from sb3_risk.env_setup import as_vec_env, check_trainable, reward_normalizer
+from sb3_risk.gymnasium_vector import GymnasiumVecEnv
 from sb3_risk.play import check_finite
 from sb3_risk.policies import check_not_recurrent
 from sb3_risk.saving import SafeSaving
@@ -63,17 +63,16 @@ class PerStepVariance(SafeSaving):
         self,
         total_timesteps: int | None = None,
         callback: MaybeCallback = None,
-        log_interval: int | None = None,
+        log_interval: int = 1,
         tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> Self:
         """As in SB3, but `total_timesteps` has a default."""
         budget = self.default_timesteps if total_timesteps is None else total_timesteps
-        interval = log_interval or (4 if isinstance(self, OffPolicyAlgorithm) else 1)
         name = tb_log_name or type(self).__name__
         with threads_for(self.policy):
-            return super().learn(budget, callback, interval, name, reset_num_timesteps, progress_bar)  # type: ignore[safe-super]
+            return super().learn(budget, callback, log_interval, name, reset_num_timesteps, progress_bar)  # type: ignore[safe-super]
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
         callback = super()._init_callback(callback, progress_bar)
@@ -85,7 +84,10 @@ class PerStepVariance(SafeSaving):
 
     @staticmethod
     def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        return as_vec_env(env, verbose, monitor_wrapper)
+        vec_env = as_vec_env(env, verbose, monitor_wrapper)
+        if isinstance(vec_env.unwrapped, GymnasiumVecEnv):
+            raise ValueError("A Gymnasium vector env's reset steps would count as rewards. Use SB3's make_vec_env.")
+        return vec_env
 
 
 class _Recorded:

@@ -19,7 +19,7 @@ from sb3_risk_envs.checks import check_count, check_number
 
 RECENT_EPISODES = 4096
 RECENT_BATCHES = 7
-CLOSING_SHARE = 0.1
+CLOSING_SHARE = 0.2
 
 PROPORTIONAL_GAIN = 15
 INTEGRAL_GAIN = 80
@@ -36,6 +36,9 @@ class RiskPPO(EpisodicAlgorithm):
     :param n_epochs: by default 2 on array dynamics, and 4 on other envs
     """
 
+    _closing_returns: list[np.ndarray]
+    _closing_weights: list[th.Tensor]
+
     most_timesteps = 12_000_000
     exploration = (0.01, 0.003)
 
@@ -49,7 +52,7 @@ class RiskPPO(EpisodicAlgorithm):
         limits: Sequence[Limit] = (),
         batch_size: int | None = None,
         n_epochs: int | None = None,
-        clip_range: float | Schedule = 0.2,
+        clip_range: float | Schedule | None = None,
         clip_range_vf: None = None,
         target_kl: float | None = None,
         **kwargs: Any,
@@ -91,7 +94,9 @@ class RiskPPO(EpisodicAlgorithm):
         size = self.batch_size or defaults.minibatch_size(self._vec_env, buffer.pos, 4)
         n_epochs = self.n_epochs or defaults.n_epochs(self._vec_env)
         minibatches = [steps for _ in range(n_epochs) for steps in buffer.minibatches(size, self.rng)]
-        clip_range = FloatSchedule(self.clip_range)(self._current_progress_remaining)
+        clip_range = FloatSchedule(self.clip_range or defaults.clip_range(buffer.twinned))(
+            self._current_progress_remaining
+        )
         with self._update(self._utilities(), minibatches):
             for steps in minibatches:
                 batch = buffer.batch(steps)
@@ -110,6 +115,18 @@ class RiskPPO(EpisodicAlgorithm):
         self.logger.record("train/approx_kl", _kl(log_ratios))
         self.logger.record("train/clip_fraction", ((log_ratios.exp() - 1).abs() > clip_range).float().mean().item())
         self.logger.record("train/entropy", scores.entropy.mean().item())
+        if self.limits and self.warmup_progress == 1 and self._run_progress > 1 - CLOSING_SHARE:
+            self._close_in()
+
+    def _close_in(self) -> None:
+        """The policy swings about a limit that it meets on average, so a run ends on its average recent weights."""
+        self._closing_returns.append(self.rollout_buffer.episode_returns)
+        weights = [weight.data for name, weight in self.policy.named_parameters() if name != "log_std"]
+        self._closing_weights = self._closing_weights or [weight.clone() for weight in weights]
+        for average, weight in zip(self._closing_weights, weights, strict=True):
+            average.lerp_(weight, 1 / len(self._closing_returns))
+            if self.num_timesteps >= self._total_timesteps:
+                weight.copy_(average)
 
     def _utilities(self) -> np.ndarray:
         """u for the batch. Recent returns help to place it: a small batch alone often holds no rare loss at all."""
@@ -126,8 +143,6 @@ class RiskPPO(EpisodicAlgorithm):
                 utilities = utilities + multiplier * limit.sign * influence[batch]
                 self.logger.record(f"limits/{index}_value", limit.measure(returns))
                 self.logger.record(f"limits/{index}_multiplier", multiplier)
-            if self._run_progress + self._batch_share > 1 - CLOSING_SHARE:
-                self._closing_returns.append(returns)
         return utilities
 
     def _adjust_pressure(self, limit: Limit, returns: np.ndarray, influence: np.ndarray) -> float:
@@ -156,7 +171,7 @@ class RiskPPO(EpisodicAlgorithm):
     def _begin_run(self, budget: int) -> None:
         super()._begin_run(budget)
         self._multipliers = [0.0] * len(self.limits)
-        self._closing_returns: list[np.ndarray] = []
+        self._closing_returns, self._closing_weights = [], []
 
     def _end_run(self) -> None:
         super()._end_run()
@@ -171,7 +186,7 @@ class RiskPPO(EpisodicAlgorithm):
             )
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_closing_returns"]
+        return [*super()._excluded_save_params(), "_closing_returns", "_closing_weights"]
 
 
 def _kl(log_ratios: th.Tensor) -> float:

@@ -23,6 +23,7 @@ ALGORITHMS: dict[str, Any] = {
     if isinstance(value, type) and issubclass(value, SafeSaving)
 }
 RISK_NEUTRAL_TWIN = {"mvpi": "ppo", "trvo": "trpo", "mvpitd3": "td3"}
+VOCABULARY = {name: getattr(measures, name) for name in measures.__all__} | {"Limit": Limit}
 HYPERPARAMS = Path(__file__).parent / "hyperparams"
 
 
@@ -57,12 +58,21 @@ class RiskExperimentManager(exp_manager.ExperimentManager):
             # The zoo builds its callbacks from these module names.
             exp_manager.EvalCallback, exp_manager.TrialEvalCallback = RiskEvalCallback, RiskTrialCallback
 
+    def read_hyperparameters(self) -> Any:
+        used, saved = super().read_hyperparameters()
+        given = self.custom_hyperparams or {}
+        # The shipped objective must not replace a resumed model's, nor join limits that the user gave alone.
+        if not self.args.conf_file and (self.continue_training or "limits" in given):
+            for name in {"risk", "risk_aversion"} & used.keys() - given.keys():
+                del used[name], saved[name]
+        return used, saved
+
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
         settings = {name: _as_number(value) for name, value in hyperparams.items()}
         for name in {"risk", "limits"} & settings.keys():
             if isinstance(settings[name], str):
                 # As the zoo does for policy_kwargs: a hyperparameter file is code.
-                settings[name] = eval(settings[name], vars(measures) | {"Limit": Limit})
+                settings[name] = eval(settings[name], dict(VOCABULARY))
         return super()._preprocess_hyperparams(settings)
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
@@ -88,6 +98,8 @@ def convert_episodic_params(params: dict[str, Any]) -> dict[str, Any]:
 
 
 def register() -> None:
+    # --hyperparams values are evaluated in this module of the zoo.
+    vars(rl_zoo3.utils).update(VOCABULARY)
     for name, algorithm in ALGORITHMS.items():
         rl_zoo3.ALGOS[name] = algorithm
         episodic = issubclass(algorithm, EpisodicAlgorithm)

@@ -3,6 +3,8 @@
 import csv
 import io
 import zipfile
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -40,14 +42,21 @@ def _text_rows(path: Path, separator: str | None, encoding: str) -> list[list[st
         return []
     try:
         if separator is None:
-            # The line with most digits is a row of data, not a title. A comma comes last, as it may be a decimal mark.
-            sample = max(text.split("\n", 100)[:100], key=lambda line: sum(map(str.isdigit, line[:2000])))
-            sniffer = csv.Sniffer()
-            sniffer.preferred = ["\t", ";", "|", ","]
-            separator = sniffer.sniff(sample[:2000].replace('"', ""), "".join(sniffer.preferred)).delimiter
+            separator = _sniff(text)
         return list(csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True))
     except csv.Error as error:
         raise ValueError(f"The file does not split into columns ({error}). Pass separator= or encoding=.") from None
+
+
+def _sniff(text: str) -> str:
+    """The separator that the sniffer finds on most lines, so that a title or a note is outvoted."""
+    sniffer, votes = csv.Sniffer(), Counter[str]()
+    # A comma comes last, as it may be a decimal mark.
+    sniffer.preferred = ["\t", ";", "|", ","]
+    for line in text.split("\n", 100)[:100]:
+        with suppress(csv.Error):
+            votes[sniffer.sniff(line[:500].replace('"', ""), "".join(sniffer.preferred)).delimiter] += 1
+    return max(sniffer.preferred, key=votes.__getitem__)
 
 
 def _sheet_rows(path: Path, sheet: str | int | None) -> list[list[str]]:

@@ -1,5 +1,6 @@
 """Finds the table of prices in a grid of cells, and checks it."""
 
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -25,6 +26,7 @@ def load_prices(
     duplicates: str = "error",
     na_values: Collection[object] = (),
     max_gap_days: float | None = None,
+    header_row: int | None = None,
     separator: str | None = None,
     encoding: str = "utf-8-sig",
     sheet: str | int | None = None,
@@ -42,18 +44,21 @@ def load_prices(
         removes the dates before or after any asset's history.
     :param duplicates: "first" or "last" says which row of a repeated date to keep
     :param na_values: further values that mean a missing price, such as 0
+    :param header_row: the header's row number, from 1; needed only if two rows could be it
     :param max_gap_days: the longest time between rows; by default 14 days or 3 times the usual, whichever is more
     """
     check_choice("decimal", decimal, None, ".", ",")
     check_choice("missing", missing, "error", "drop", "ffill")
     check_choice("duplicates", duplicates, "error", "first", "last")
     try:
-        date_cells, price_cells = _find_table(read_cells(Path(path), separator, encoding, sheet), date_format)
+        date_cells, price_cells = _find_table(
+            read_cells(Path(path), separator, encoding, sheet), date_format, header_row
+        )
         prices = parse_numbers(_choose(price_cells, columns), decimal, na_values)
         dates = parse_dates(date_cells, dayfirst, date_format)
         dates = _without_duplicates(dates, duplicates).sort_values()
-        _check_gaps(dates, max_gap_days)
         prices = _without_missing(prices.loc[dates.index], missing)
+        _check_gaps(dates[prices.index], max_gap_days)
         _check_positive(prices, "Correct it, or pass it in na_values= and choose missing=.")
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
@@ -78,7 +83,7 @@ def check_prices(prices: pd.DataFrame) -> pd.DataFrame:
     return prices
 
 
-def _find_table(cells: pd.DataFrame, date_format: str | None) -> tuple[pd.Series, pd.DataFrame]:
+def _find_table(cells: pd.DataFrame, date_format: str | None, header_row: int | None) -> tuple[pd.Series, pd.DataFrame]:
     """The date column and the other columns, named by the header, without titles above or notes below."""
     for first_row, row in cells.head(MAX_TITLE_ROWS).iterrows():  # noqa: B007
         column = next((number for number, cell in row.items() if looks_like_date(cell, date_format)), None)
@@ -90,12 +95,20 @@ def _find_table(cells: pd.DataFrame, date_format: str | None) -> tuple[pd.Series
             "A spreadsheet's serial numbers must be formatted as dates first."
         )
 
-    # A row with a mistyped date is still data, so that it is reported and not taken for the header.
-    above = cells.loc[: first_row - 1]
-    headers = above[~above[column].str.contains(r"\d\D+\d|\d{4}") & ((above.drop(columns=column) != "").any(axis=1))]
-    if headers.empty:
-        raise ValueError(f"Row {first_row} is data, but no header row above it names the assets")
-    names, body = headers.iloc[-1].str.upper(), cells.loc[headers.index[-1] + 1 :]
+    header_row = header_row or _find_header(cells.loc[:first_row], column)
+    if header_row not in cells.index or header_row >= first_row:
+        raise ValueError(f"header_row={header_row} is not a filled row above the data, which start in row {first_row}")
+    names, body = cells.loc[header_row].str.upper(), cells.loc[header_row + 1 :]
+    # Between the header and the data, a row with no digit holds only units or labels.
+    body = body.drop(
+        [number for number, row in body.loc[: first_row - 1].iterrows() if not re.search(r"\d", "".join(row))]
+    )
+    last = body.columns[body.loc[first_row] != ""][-1]
+    if last != column and not names[last] and looks_like_number(body.at[first_row, last]):
+        raise ValueError(
+            f"Row {first_row}, column {last}: a number lies beyond the header, so the names may be shifted. Name every "
+            'column. If decimal commas have split the prices, quote them and pass decimal=",".'
+        )
     while (body.iloc[-1] != "").sum() == 1 and not looks_like_date(body.iloc[-1][column], date_format):
         if not any(map(str.isalpha, "".join(body.iloc[-1]))):
             break
@@ -105,19 +118,32 @@ def _find_table(cells: pd.DataFrame, date_format: str | None) -> tuple[pd.Series
     return body[column].rename(names[column] or column), body[used].set_axis(pd.Index(labels, dtype=object), axis=1)
 
 
+def _find_header(top: pd.DataFrame, date_column: int) -> int:
+    """The header's row, given the rows down to the first one of data."""
+    above, priced = top.iloc[:-1], top.columns[top.iloc[-1] != ""].drop(date_column)
+    # A row with a mistyped date is still data, so that it is reported and not taken for the header.
+    rows = above[~above[date_column].str.contains(r"\d\D+\d|\d{4}") & (above[priced] != "").any(axis=1)]
+    if rows.empty:
+        raise ValueError(f"Row {top.index[-1]} is data, but no header row above it names the assets")
+    rivals, last = rows.index[:-1][(rows[priced].iloc[:-1] != "").all(axis=1)], rows.iloc[-1]
+    if len(rivals) and (not last[date_column] or all(map(looks_like_number, last[priced]))):
+        raise ValueError(f"Rows {rivals[-1]} and {last.name} could each be the header. Choose one with header_row=.")
+    return last.name
+
+
 def _choose(cells: pd.DataFrame, columns: Sequence[str] | None) -> pd.DataFrame:
     if columns is not None:
         wanted = [name.strip().upper() for name in ([columns] if isinstance(columns, str) else columns)]
         if unknown := [name for name in wanted if name not in cells.columns]:
             raise ValueError(f"columns= names {unknown}, but the file has {list(cells.columns)}")
         cells = cells[wanted]
-    elif {"OPEN", "HIGH", "LOW"} <= set(cells.columns):
-        raise ValueError('Open, High and Low are one asset, not three. Choose its price with columns=["Close"].')
+    elif {"OPEN", "HIGH", "LOW"} <= set(cells.columns) or "VOLUME" in cells.columns:
+        raise ValueError('Open, High, Low and Volume describe one asset. Choose its price with columns=["Close"].')
     for name in cells.columns:
         if isinstance(name, int):
             raise ValueError(
-                f"Row {(cells[name] != '').idxmax()}, column {name}: a value has no name in the header. Name it, or "
-                'choose columns=. If decimal commas have split the prices, quote them and pass decimal=",".'
+                f"Row {(cells[name] != '').idxmax()}, column {name}: a value has no name in the header. "
+                "Name it, or choose columns=."
             )
     for name in cells.columns[cells.columns.duplicated()][:1]:
         raise ValueError(f"Two columns are named {name}. Rename one, or choose others with columns=.")
