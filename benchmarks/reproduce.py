@@ -1,7 +1,7 @@
 """The papers' figures: python -m benchmarks.reproduce [--quick]
 
 Figures 1 and 2 of Liu et al. (2018), and figure 4 of the slides of Luo et al. (2023). Each finished run is cached in
-the output folder, so the same command resumes. The full budget takes about 15 minutes on two cores.
+the output folder, so the same command resumes. The full budget takes about 12 minutes on two cores.
 
 Every method gets the same tuning: pilot runs on one seed at three learning rates, judged by its own objective.
 """
@@ -32,7 +32,7 @@ class Budget:
     lander_seeds: int
 
 
-FULL, QUICK = Budget(1_000_000, 5, 100_000, 500_000, 3_000_000, 3), Budget(20_000, 2, 1000, 3000, 3000, 2)
+FULL, QUICK = Budget(500_000, 5, 60_000, 300_000, 3_000_000, 3), Budget(20_000, 2, 1000, 3000, 3000, 2)
 MARKETS = {"Portfolio-v0": {"observe_progress": False}, "AmericanOption-v0": {}}
 MARKET_RATES = (0.03, 0.1, 0.3)
 LANDER_RATES = (1e-3, 3e-3, 1e-2)

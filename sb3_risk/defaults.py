@@ -63,6 +63,11 @@ def clip_range(twinned: bool) -> float:
     return 1.0 if twinned else 0.2
 
 
+def target_kl(action_space: spaces.Space) -> float | None:
+    """The clip alone does not hold a narrow Gaussian: one step too many, and its likelihood ratios explode."""
+    return 0.03 if isinstance(action_space, spaces.Box) else None
+
+
 def learning_rate_decay(progress: float, twinned: bool) -> float:
     """Under the wide clip, it is the learning rate that keeps steps in proportion to the narrowing noise."""
     return (1 - progress) * (math.exp(-log_std_drop(progress, twinned) / 2) if twinned else 1)

@@ -19,7 +19,7 @@ from sb3_risk_envs.checks import check_count, check_number
 
 RECENT_EPISODES = 4096
 RECENT_BATCHES = 7
-CLOSING_SHARE = 0.2
+CLOSING_SHARE = 0.1
 
 PROPORTIONAL_GAIN = 15
 INTEGRAL_GAIN = 80
@@ -97,12 +97,13 @@ class RiskPPO(EpisodicAlgorithm):
         clip_range = FloatSchedule(self.clip_range or defaults.clip_range(buffer.twinned))(
             self._current_progress_remaining
         )
+        target_kl = self.target_kl or defaults.target_kl(self.action_space)
         with self._update(self._utilities(), minibatches):
             for steps in minibatches:
                 batch = buffer.batch(steps)
                 scores = self.actor.score(batch)
                 log_ratios = (scores.log_probs - batch.old_log_probs).clamp(max=20)
-                if self.target_kl is not None and _kl(log_ratios) > 1.5 * self.target_kl:
+                if target_kl and steps is not minibatches[0] and _kl(log_ratios) > 1.5 * target_kl:
                     break
                 ratios = log_ratios.exp()
                 # Where the clip binds, the surrogate is flat.
