@@ -76,6 +76,10 @@ class EpisodeBuffer(RolloutBuffer):
         self.buffer_size, self.full = self.pos, True
 
     @property
+    def mean_length(self) -> float:
+        return self.pos / self.n_episodes
+
+    @property
     def twinned(self) -> bool:
         return bool(self.twin_rounds)
 

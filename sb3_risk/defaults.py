@@ -35,17 +35,24 @@ def ppo_pace(env: VecEnv, budget: int) -> tuple[float, float]:
 
     On array dynamics a small batch is nearly all overhead, so a short run takes fewer and bolder updates.
     """
-    n_batches = float(np.clip(budget / 4096, 100, 400)) if array_dynamics(env) else 400
+    if array_dynamics(env) is None:
+        return 250, 3e-3
+    n_batches = float(np.clip(budget / 4096, 100, 400))
     return n_batches, min(1e-2, 1.2 / n_batches)
 
 
-def n_epochs(env: VecEnv) -> int:
-    """Where a step of the env costs far more than learning from it, each is used more."""
-    return 2 if array_dynamics(env) else 4
+def n_epochs(env: VecEnv, mean_episode_length: float) -> int:
+    return 4 if _is_dear(env, mean_episode_length) else 2
 
 
-def minibatch_size(env: VecEnv, n_steps: int, n_minibatches: int) -> int:
-    return min(ROW_BLOCK * math.ceil(n_steps / n_minibatches / ROW_BLOCK), 4096 if array_dynamics(env) else 1024)
+def minibatch_size(env: VecEnv, mean_episode_length: float, n_steps: int, n_minibatches: int) -> int:
+    most = 1024 if _is_dear(env, mean_episode_length) else 4096
+    return min(ROW_BLOCK * math.ceil(n_steps / n_minibatches / ROW_BLOCK), most)
+
+
+def _is_dear(env: VecEnv, mean_episode_length: float) -> bool:
+    """Long episodes of a slow env are few, so each is used more. On short ones that would only fit their noise."""
+    return array_dynamics(env) is None and mean_episode_length > 50
 
 
 def gae_lambda(mean_episode_length: float, twinned: bool) -> float:

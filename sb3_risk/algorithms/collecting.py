@@ -91,7 +91,7 @@ class EpisodeCollector(OnPolicyBase):
         dynamics = array_dynamics(env)
         if not (self._collect_arrays(dynamics, callback) if dynamics else self._collect_vec_env(env, callback)):
             return False
-        self.mean_episode_length = self.rollout_buffer.pos / self.rollout_buffer.n_episodes
+        self.mean_episode_length = self.rollout_buffer.mean_length
         self._episode_num += self.rollout_buffer.n_episodes
         self.lifetime_timesteps += self.num_timesteps - self._batch_start
         self._note_batch()
@@ -112,7 +112,7 @@ class EpisodeCollector(OnPolicyBase):
             wanted_steps = math.ceil(1.05 * least_steps) if not self.n_episodes else least_steps
         if buffer.n_episodes and buffer.pos >= least_steps:
             return 0
-        length = buffer.pos / buffer.n_episodes if buffer.n_episodes else self.mean_episode_length
+        length = buffer.mean_length if buffer.n_episodes else self.mean_episode_length
         wanted = max(
             least_episodes - buffer.n_episodes, math.ceil((wanted_steps - buffer.pos) / length) if length else 1
         )

@@ -153,7 +153,7 @@ class EpisodicAlgorithm(NarrowingNoise):
                 self.critic.fit(buffer, targets, critic_minibatches, self.vf_coef)
 
         critic_minibatches = minibatches or buffer.minibatches(
-            defaults.minibatch_size(self._vec_env, buffer.pos, 2), self.rng
+            defaults.minibatch_size(self._vec_env, buffer.mean_length, buffer.pos, 2), self.rng
         )
         with alongside(fit_critic, self._helper):
             yield
@@ -191,7 +191,7 @@ class EpisodicAlgorithm(NarrowingNoise):
             offsets = utilities - self.averages.mean("utility", utilities.mean(), rate=0.1)
             scale = self.averages.size("utility_offset", offsets)
             values = self.critic.predict(buffer)
-            default_lambda = defaults.gae_lambda(buffer.pos / buffer.n_episodes, buffer.twinned)
+            default_lambda = defaults.gae_lambda(buffer.mean_length, buffer.twinned)
             gae_lambda = default_lambda if self.gae_lambda is None else self.gae_lambda
             advantages = buffer.generalized_advantages(offsets / scale, values, gae_lambda)
             targets, advantages = advantages + values, buffer.less_shared_luck(np.float64(scale) * advantages)
@@ -221,7 +221,7 @@ class EpisodicAlgorithm(NarrowingNoise):
         if ratios is not None:
             factors = factors * ratios.repeat(lengths)
         factors = factors.astype(np.float32)
-        divisor = len(episodes) * (buffer.pos / buffer.n_episodes if self.normalize_advantage else 1)
+        divisor = len(episodes) * (buffer.mean_length if self.normalize_advantage else 1)
         self.policy.optimizer.zero_grad()
         for chunk in chunks(len(steps)):
             scores = self.actor.score(buffer.batch(steps[chunk]))

@@ -33,7 +33,7 @@ class RiskPPO(EpisodicAlgorithm):
     :param risk: the objective; by default the mean
     :param limits: bounds that the returns must meet. `learn` warns of any that they do not.
     :param batch_size: steps per minibatch; by default a quarter of the batch, up to 4,096
-    :param n_epochs: by default 2 on array dynamics, and 4 on other envs
+    :param n_epochs: by default 2, or 4 where episodes are long and the env has no array dynamics
     """
 
     _closing_returns: list[np.ndarray]
@@ -91,8 +91,8 @@ class RiskPPO(EpisodicAlgorithm):
 
     def train(self) -> None:
         buffer = self.rollout_buffer
-        size = self.batch_size or defaults.minibatch_size(self._vec_env, buffer.pos, 4)
-        n_epochs = self.n_epochs or defaults.n_epochs(self._vec_env)
+        size = self.batch_size or defaults.minibatch_size(self._vec_env, buffer.mean_length, buffer.pos, 4)
+        n_epochs = self.n_epochs or defaults.n_epochs(self._vec_env, buffer.mean_length)
         minibatches = [steps for _ in range(n_epochs) for steps in buffer.minibatches(size, self.rng)]
         clip_range = FloatSchedule(self.clip_range or defaults.clip_range(buffer.twinned))(
             self._current_progress_remaining
