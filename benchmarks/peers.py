@@ -120,7 +120,7 @@ def reshaped_ppo_seconds(risk, target, seed, most_steps=1_000_000, warmup_steps=
     return watch.elapsed if watch.reached else np.inf
 
 
-def deep_hedger_cvar(cost, n_epochs=1500):
+def deep_hedger_cvar(cost, n_epochs=1000):
     """CVaR(0.05) of pfhedge's deep hedger on Hedging-v0's defaults, and its training seconds."""
     from pfhedge.instruments import BrownianStock, EuropeanOption
     from pfhedge.nn import BlackScholes, ExpectedShortfall, Hedger, MultiLayerPerceptron

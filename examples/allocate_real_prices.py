@@ -20,7 +20,7 @@ from sb3_risk_envs import backtest, plot_backtest
 SPLIT = "2016-01-01"
 
 
-def main(total_timesteps=None, ppo_timesteps=1_000_000, seed=0):
+def main(total_timesteps=3_000_000, ppo_timesteps=3_000_000, seed=0):
     prices = load_sp500_dataset()
     settings = {"prices": prices, "split": SPLIT, "cost": 0.001}
     env = gym.make("Allocation-v0", **settings)
