@@ -23,6 +23,11 @@ pairs = st.lists(st.tuples(st.integers(-20, 20), st.integers(-20, 20)), min_size
 )
 
 
+def label(value):
+    """Without memory addresses, which would differ between the test processes."""
+    return type(value).__name__
+
+
 @pytest.mark.parametrize(
     ("measure", "expected"),
     [
@@ -39,13 +44,13 @@ pairs = st.lists(st.tuples(st.integers(-20, 20), st.integers(-20, 20)), min_size
         (m.Spectral(lambda p: (p / 0.05).clamp(max=1)), -skfolio.cvar(SAMPLE, beta=0.95)),
         (m.CVaR(1), SAMPLE.mean()),
     ],
-    ids=str,
+    ids=label,
 )
 def test_values_match_other_libraries(measure, expected):
     assert measure(SAMPLE) == pytest.approx(expected, rel=1e-9)
 
 
-@pytest.mark.parametrize("measure", MONETARY, ids=str)
+@pytest.mark.parametrize("measure", MONETARY, ids=label)
 @given(pairs)
 def test_more_is_better_and_cash_adds(measure, pair):
     first, second = pair
@@ -53,7 +58,7 @@ def test_more_is_better_and_cash_adds(measure, pair):
     assert measure(first + 7) == pytest.approx(measure(first) + 7)
 
 
-@pytest.mark.parametrize("measure", COHERENT, ids=str)
+@pytest.mark.parametrize("measure", COHERENT, ids=label)
 @given(pairs)
 def test_coherent_measures_scale_and_reward_diversifying(measure, pair):
     first, second = pair
@@ -61,7 +66,7 @@ def test_coherent_measures_scale_and_reward_diversifying(measure, pair):
     assert measure(first + second) >= measure(first) + measure(second) - 1e-9
 
 
-@pytest.mark.parametrize("measure", SMOOTH, ids=str)
+@pytest.mark.parametrize("measure", SMOOTH, ids=label)
 def test_influence_is_the_finite_difference_in_probability(measure):
     # Enough episodes for the leave-one-out factor to vanish, on few distinct returns.
     values, probabilities = np.array([-3.0, -1, 0, 2, 5]), np.array([0.1, 0.15, 0.3, 0.25, 0.2])
@@ -89,7 +94,7 @@ def test_entropic_neither_overflows_nor_loses_small_aversions():
     assert m.Entropic(1e-14)([1.0, 3.0]) == pytest.approx(2, abs=1e-9)
 
 
-@pytest.mark.parametrize("measure", [*SMOOTH, m.VaR(0.1), m.GiniDeviation()], ids=str)
+@pytest.mark.parametrize("measure", [*SMOOTH, m.VaR(0.1), m.GiniDeviation()], ids=label)
 def test_a_certain_return_has_a_finite_influence(measure):
     assert np.isfinite(measure.influence([2.0] * 5)).all()
 
