@@ -39,15 +39,13 @@ def plot_returns(samples: Sequence[tuple[str, np.ndarray]], alpha: float, ax: An
 def plot_frontier(table: pd.DataFrame, risk_column: str, risk_label: str, ax: Any = None) -> Any:
     """Mean against risk: a dot per run, and a line through each level's average."""
     ax = ax or _new_axes()
-    ax.scatter(table[risk_column], table["mean"], alpha=0.5, s=16, label="one seed")
-    averages = table.groupby("level", sort=False)[[risk_column, "mean"]].mean()
-    ordered = averages.sort_values(risk_column)
-    ax.plot(ordered[risk_column], ordered["mean"], marker="o", color="C1", label="average over seeds")
-    for level, (risk, mean) in averages.iterrows():
-        ax.annotate(_plain(level), (risk, mean), xytext=(6, -12), textcoords="offset points", fontsize="small")
-    ax.margins(0.15)
+    levels = table.groupby("level", sort=False)
+    averages = levels[[risk_column, "mean"]].mean().sort_values(risk_column)
+    ax.plot(averages[risk_column], averages["mean"], color="grey", zorder=1, label="average over seeds")
+    for level, runs in levels:
+        ax.scatter(runs[risk_column], runs["mean"], label=_plain(level))
     ax.set(xlabel=_plain(risk_label), ylabel="Mean return")
-    ax.legend()
+    ax.legend(fontsize="small")
     return ax
 
 
