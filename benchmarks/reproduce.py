@@ -32,7 +32,7 @@ class Budget:
     lander_seeds: int
 
 
-FULL, QUICK = Budget(500_000, 5, 50_000, 250_000, 3_000_000, 3), Budget(20_000, 2, 1000, 3000, 3000, 2)
+FULL, QUICK = Budget(500_000, 5, 50_000, 150_000, 3_000_000, 3), Budget(20_000, 2, 1000, 3000, 3000, 2)
 MARKETS = {"Portfolio-v0": {"observe_progress": False}, "AmericanOption-v0": {}}
 MARKET_RATES = (0.03, 0.1, 0.3)
 LANDER_RATES = (1e-3, 3e-3, 1e-2)

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
-from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecNormalize
 
 from sb3_risk.batched_env import BatchedVecEnv, SingleLaneVecEnv, array_dynamics
@@ -17,7 +17,8 @@ AnyEnv = str | gym.Env | VecEnv | VectorEnv
 
 def as_vec_env(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
     if isinstance(env, str):
-        env = maybe_make_env(env, verbose)
+        # SB3 would ask for a render mode, under which LunarLander keeps every exhaust particle and slows to a crawl.
+        env = gym.make(env)
     dynamics = array_dynamics(env)
     if isinstance(env, VectorEnv):
         env = BatchedVecEnv(dynamics, env.num_envs) if dynamics else GymnasiumVecEnv(env)
