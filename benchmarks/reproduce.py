@@ -1,13 +1,14 @@
-"""The papers' figures: python -m benchmarks.reproduce [--quick]
+"""The papers' figures: python -m benchmarks.reproduce [--quick] [--only markets | lander]
 
 Figures 1 and 2 of Liu et al. (2018), and figure 4 of the slides of Luo et al. (2023). Each finished run is cached in
-the output folder, so the same command resumes. The full budget takes about 12 minutes on two cores.
+the output folder, so the same command resumes. The full budget takes about TODO minutes on two cores.
 
-Every method gets the same tuning: pilot runs on one seed at three learning rates, judged by its own objective.
+Every method gets the same tuning: pilot runs over one grid of learning rates, judged by its own objective.
 """
 
 import argparse
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import gymnasium as gym
@@ -17,25 +18,29 @@ import numpy as np
 import torch as th
 from scipy import stats
 from stable_baselines3.common.utils import LinearSchedule
+from tqdm import tqdm
 
 import sb3_risk
-from sb3_risk.measures import Mean, MeanGini
+from sb3_risk.measures import MeanGini, MeanVariance
 
 
 @dataclass(frozen=True)
 class Budget:
-    market_steps: int
-    market_seeds: int
-    lander_pilot_steps: int
-    lander_steps: int
-    risk_ppo_steps: int
-    lander_seeds: int
+    """What each method gets: pilot runs at every rate, and then fresh seeds at the best one."""
+
+    rates: tuple[float, ...]
+    pilot_seeds: int
+    pilot_steps: int
+    seeds: int
+    steps: int
 
 
-FULL, QUICK = Budget(500_000, 5, 50_000, 150_000, 3_000_000, 3), Budget(20_000, 2, 1000, 3000, 3000, 2)
+FULL = {
+    "markets": Budget((0.01, 0.03, 0.1, 0.3, 1.0, 3.0), 3, 500_000, 10, 500_000),
+    "lander": Budget((5e-4, 1.5e-3, 5e-3, 1.5e-2), 1, 300_000, 3, 2_000_000),
+}
+QUICK = {"markets": Budget((0.03, 0.3), 1, 5000, 2, 5000), "lander": Budget((5e-3,), 1, 1000, 2, 1000)}
 MARKETS = {"Portfolio-v0": {"observe_progress": False}, "AmericanOption-v0": {}}
-MARKET_RATES = (0.03, 0.1, 0.3)
-LANDER_RATES = (1e-3, 3e-3, 1e-2)
 # At λ = 0.01 the variance of the right-hand gamble costs 81, and at λ = 1 its Gini deviation costs 51.
 LANDER_METHODS = {
     "GiniPG": {"risk_aversion": 1.0},
@@ -61,14 +66,12 @@ def market_run(env_id, method, rate, n_steps, seed):
 def lander_run(method, rate, n_steps, seed):
     """The objective over the last tenth of training, and each training episode's return and whether it landed left."""
     th.set_num_threads(1)
-    episodes = []
+    episodes, rewards = [], []
 
     def note(local, _):
-        episodes.extend(
-            (info["episode"]["r"], info["landed"] and info["side"] == "left")
-            for info in local["infos"]
-            if "episode" in info
-        )
+        rewards.extend(local["rewards"].tolist())
+        ended = (info for info in local["infos"] if "episode" in info)
+        episodes.extend((info["episode"]["r"], info["landed"] and info["side"] == "left") for info in ended)
         return len(episodes) < MOST_EPISODES
 
     settings = LANDER_METHODS[method] | {"learning_rate": LinearSchedule(rate, 0, 1)} if rate else {"risk": MeanGini(1)}
@@ -76,9 +79,8 @@ def lander_run(method, rate, n_steps, seed):
     env = sb3_risk.make_batched_env("RiskyLunarLander-v0", 8) if method == "MVPI" else "RiskyLunarLander-v0"
     model = getattr(sb3_risk, method)("MlpPolicy", env, seed=seed, **settings).learn(n_steps, note)
     history = np.array(episodes, float)
-    return getattr(model, "risk", Mean())(
-        np.array_split(history, 10)[-1][:, 0] if len(history) > 10 else history[:, 0]
-    ), history
+    risk, outcomes = (MeanVariance(model.risk_aversion), rewards) if method == "MVPI" else (model.risk, history[:, 0])
+    return risk(outcomes[-len(outcomes) // 10 :]), history
 
 
 def band(samples):
@@ -95,28 +97,35 @@ def draw_band(ax, xs, samples, label, **style):
 
 
 class Experiment:
-    def __init__(self, budget, folder):
-        self.budget, self.folder, self.cache = budget, folder, joblib.Memory(folder / "cache", verbose=0)
+    def __init__(self, budgets, folder, n_jobs=-1):
+        self.budgets, self.folder, self.cache = budgets, folder, joblib.Memory(folder / "cache", verbose=0)
+        self.parallel = joblib.Parallel(n_jobs, return_as="generator", batch_size=1)
 
     def run(self, function, calls):
-        cached = self.cache.cache(function)
-        return dict(zip(calls, joblib.Parallel(-1)(joblib.delayed(cached)(*call) for call in calls), strict=True))
+        results = self.parallel(joblib.delayed(self.cache.cache(function))(*call) for call in calls)
+        return dict(zip(calls, tqdm(results, function.__name__, len(calls), leave=False), strict=True))
 
-    def tuned(self, function, cases, rates, pilot_steps, n_steps, n_seeds, extra_calls=()):
-        """For each case, its best pilot learning rate and the results of fresh seeds at that rate."""
-        pilots = self.run(function, [(*case, rate, pilot_steps, 0) for case in cases for rate in rates])
-        best = {case: max(rates, key=lambda rate, case=case: pilots[*case, rate, pilot_steps, 0][0]) for case in cases}
-        calls = [(*case, rate, n_steps, 1000 * (1 + seed)) for case, rate in best.items() for seed in range(n_seeds)]
-        results = {}
-        for (*case, rate, _, _), result in self.run(function, [*extra_calls, *calls]).items():
-            results.setdefault((*case, rate), []).append(result)
-        return results
+    def tuned(self, function, cases, budget, untuned=()):
+        """For each case and its best pilot learning rate, the results of fresh seeds."""
+        pilot_seeds, pilot_steps = range(budget.pilot_seeds), budget.pilot_steps
+        pilots = self.run(
+            function, [(*case, *run) for case in cases for run in product(budget.rates, [pilot_steps], pilot_seeds)]
+        )
+        chosen = list(untuned)
+        for case in cases:
+            scores = [
+                np.mean([pilots[*case, rate, pilot_steps, seed][0] for seed in pilot_seeds]) for rate in budget.rates
+            ]
+            print(*case, "pilots:", dict(zip(budget.rates, np.round(scores, 3).tolist(), strict=True)), flush=True)
+            chosen.append((*case, budget.rates[np.argmax(scores)], budget.steps))
+        seeds = [1000 * (1 + index) for index in range(budget.seeds)]
+        results = self.run(function, [(*call, seed) for call in chosen for seed in seeds])
+        return {call[:-1]: [results[*call, seed] for seed in seeds] for call in chosen}
 
     def markets(self):
-        steps = self.budget.market_steps
         for number, env_id in enumerate(MARKETS, start=1):
             cases = [(env_id, method) for method in ("TamarPG", "SCPG", "R2PG")]
-            results = self.tuned(market_run, cases, MARKET_RATES, steps, steps, self.budget.market_seeds)
+            results = self.tuned(market_run, cases, self.budgets["markets"])
             pooled = np.concatenate([returns for runs in results.values() for _, returns in runs])
             edges = np.linspace(*np.quantile(pooled, [0.0005, 0.9995]), 41)
             ax = plt.subplots(figsize=(7, 4), layout="constrained")[1]
@@ -133,14 +142,12 @@ class Experiment:
             ax.figure.savefig(self.folder / f"r2pg_figure_{number}.png", dpi=110)
 
     def lander(self):
-        budget = self.budget
-        at_defaults = [
-            ("RiskPPO", None, budget.risk_ppo_steps, 1000 * (1 + seed)) for seed in range(budget.lander_seeds)
-        ]
-        cases = [(method,) for method in LANDER_METHODS]
-        sizes = budget.lander_pilot_steps, budget.lander_steps, budget.lander_seeds
+        budget = self.budgets["lander"]
+        # RiskPPO keeps all its defaults, and so also its own budget of steps.
+        risk_ppo = "RiskPPO", None, None if budget is FULL["lander"] else budget.steps
+        results = self.tuned(lander_run, [(method,) for method in LANDER_METHODS], budget, [risk_ppo])
         figure, axes = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
-        for (method, rate), runs in self.tuned(lander_run, cases, LANDER_RATES, *sizes, at_defaults).items():
+        for (method, rate), runs in results.items():
             shortest = min(len(history) for _, history in runs)
             parts = np.array_split(np.arange(shortest), min(25, shortest))
             curves = np.array([[history[part].mean(0) for part in parts] for _, history in runs])
@@ -162,10 +169,11 @@ class Experiment:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="tiny budgets, to check the set-up in about a minute")
+    parser.add_argument("--only", choices=list(FULL))
     parser.add_argument("--output", type=Path, default=Path("runs/reproduce"))
     arguments = parser.parse_args()
     experiment = Experiment(QUICK if arguments.quick else FULL, arguments.output)
-    print(experiment.budget, flush=True)
-    experiment.markets()
-    experiment.lander()
+    for part in [arguments.only] if arguments.only else FULL:
+        print(f"{part}: {experiment.budgets[part]}", flush=True)
+        getattr(experiment, part)()
     print(f"The figures are in {arguments.output}")

@@ -1,6 +1,7 @@
 """Samples and scores actions under a policy, leaving its value network out."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,31 +15,36 @@ from stable_baselines3.common.policies import (
 )
 from stable_baselines3.common.utils import obs_as_tensor
 
-from sb3_risk.buffer import Batch
-from sb3_risk.perceptron import numpy_perceptron, perceptron
+from sb3_risk.buffer import EpisodeBuffer
+from sb3_risk.passes import Passes, Steps
+from sb3_risk.perceptron import add_gradient, make_layers
 from sb3_risk.play import Choice, Rows
 from sb3_risk.policies import ScaledGaussianPolicy, centre_and_half_range, numpy_features
 
 CPU = th.device("cpu")
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
-# With more, NumPy's BLAS would start threads of its own.
-FEW_LANES = 60
+OUT_OF_BOUNDS_COST = 30
 
 
 class Scores(NamedTuple):
-    """Per step: log π(a|s), the entropy of π(·|s), and a barrier that falls steeply as the policy saturates.
+    """Per step, log π(a|s) and the entropy of π(·|s).
 
-    The barrier is the mean of log π over all actions or, for a Gaussian, a penalty on a mean outside the bounds.
+    `backward(factors, entropy_weight, barrier_weight)` adds to the policy's `grad` the gradient of
+
+        Σ over the steps of  factor·log π + entropy_weight·entropy + barrier_weight·barrier
+
+    The barrier falls steeply as the policy saturates. It is the mean of log π over all actions or, for a Gaussian, a
+    penalty on a mean outside the bounds, where every sample is clipped alike and no other gradient leads back.
     """
 
-    log_probs: th.Tensor
-    entropy: th.Tensor
-    barrier: th.Tensor
+    log_probs: np.ndarray
+    entropy: np.ndarray
+    backward: Callable[[np.ndarray, float, float], None]
 
 
 class Actor:
-    """Works with any actor-critic policy, through its `get_distribution`."""
+    """Works with any actor-critic policy, through its `get_distribution` and autograd."""
 
     def __init__(self, policy: Any) -> None:
         self.policy = policy
@@ -52,13 +58,31 @@ class Actor:
         shaped = actions.cpu().numpy().reshape(-1, *self.space.shape).astype(self.space.dtype)
         return Choice(shaped, log_probs.cpu().numpy(), masks)
 
-    def score(self, batch: Batch) -> Scores:
-        distribution = self._distribution(batch.observations, batch.masks)
-        actions = batch.actions if isinstance(self.space, spaces.Discrete) else batch.actions.flatten(1).float()
+    def take_batch(self, buffer: EpisodeBuffer) -> None:
+        """Get ready to score this batch's steps. The scaling of observations must stay as it is meanwhile."""
+        self.buffer = buffer
+
+    def n_rows(self, n_steps: int) -> int:
+        """How many rows go through the network to score this many steps."""
+        return n_steps
+
+    def score(self, steps: Steps) -> Scores:
+        buffer = self.buffer
+        columns = (buffer.observations, buffer.action_masks, buffer.actions)
+        observations, masks, actions = (buffer.tensors(rows, steps) for rows in columns)
+        distribution = self._distribution(observations, masks)
+        actions = actions if isinstance(self.space, spaces.Discrete) else actions.flatten(1).float()
         log_probs, entropy = distribution.log_prob(actions), distribution.entropy()
+        entropy = -log_probs if entropy is None else entropy
         parts = getattr(distribution, "distributions", None) or distribution.distribution
-        barrier = th.zeros_like(log_probs) + sum(map(self._barrier, parts if isinstance(parts, list) else [parts]))
-        return Scores(log_probs, -log_probs if entropy is None else entropy, barrier)
+
+        def backward(factors: np.ndarray, entropy_weight: float, barrier_weight: float) -> None:
+            terms = th.from_numpy(factors).to(log_probs) * log_probs + entropy_weight * entropy
+            if barrier_weight:
+                terms = terms + barrier_weight * sum(map(self._barrier, parts if isinstance(parts, list) else [parts]))
+            terms.sum().backward()
+
+        return Scores(log_probs.detach().cpu().numpy(), entropy.detach().cpu().numpy(), backward)
 
     def _barrier(self, part: th.distributions.Distribution) -> th.Tensor | float:
         if isinstance(part, th.distributions.Bernoulli):
@@ -68,7 +92,7 @@ class Actor:
             return part.logits.mean(1) if allowed is None else (part.logits * allowed).sum(1) / allowed.sum(1)
         if isinstance(part, th.distributions.Normal):
             centre, half_range = (part.mean.new_tensor(values) for values in centre_and_half_range(self.space))
-            return _out_of_bounds_barrier((part.mean - centre) / half_range)
+            return -OUT_OF_BOUNDS_COST * (((part.mean - centre) / half_range).abs() - 1).relu().square().sum(1)
         return 0.0
 
     def _distribution(self, observations: Rows, masks: Any) -> Any:
@@ -76,60 +100,86 @@ class Actor:
 
 
 class _StockActor(Actor):
-    """For SB3's stock policy on the CPU, where building a torch distribution costs more than the network does."""
+    """For SB3's stock policy on the CPU, where a torch distribution and its autograd cost more than the network."""
 
     def __init__(self, policy: Any) -> None:
         super().__init__(policy)
-        layers = [*policy.mlp_extractor.policy_net, policy.action_net]
-        self._network = perceptron(layers)
-        self._numpy_features, self._numpy_network = numpy_features(policy), numpy_perceptron(layers)
+        self._layers = make_layers([*policy.mlp_extractor.policy_net, policy.action_net])
+        self._numpy_features = numpy_features(policy)
 
-    def _outputs(self, observations: Rows) -> th.Tensor:
-        return self._network(BaseModel.extract_features(self.policy, observations, self.policy.pi_features_extractor))
+    def take_batch(self, buffer: EpisodeBuffer) -> None:
+        def features_at(steps: Steps) -> th.Tensor:
+            return self._features(buffer.tensors(buffer.observations, steps))
 
-    def _outputs_for_sampling(self, observations: Rows) -> np.ndarray:
-        if self._numpy_features and self._numpy_network and len(observations) <= FEW_LANES:
-            return self._numpy_network(self._numpy_features(observations))
+        super().take_batch(buffer)
+        self._passes = Passes(self._layers, self.policy.pi_features_extractor, features_at, buffer.pos)
+
+    def n_rows(self, n_steps: int) -> int:
+        return self._passes.n_rows(n_steps)
+
+    def _features(self, observations: Rows) -> th.Tensor:
+        return BaseModel.extract_features(self.policy, observations, self.policy.pi_features_extractor)
+
+    def _outputs(self, observations: Rows) -> np.ndarray:
+        if self._numpy_features:
+            return self._layers.predict(self._numpy_features(observations))
         with th.no_grad():
-            return self._outputs(obs_as_tensor(observations, CPU)).numpy()
+            return self._layers.predict(self._features(obs_as_tensor(observations, CPU)).numpy())
 
 
 class CategoricalActor(_StockActor):
     # Logits are laid out as (action, lane): reductions over a short last axis are slow.
 
     def sample(self, observations: Rows, rng: np.random.Generator, masks: np.ndarray | None = None) -> Choice:
-        logits = self._outputs_for_sampling(observations).T.copy()
+        logits = self._outputs(observations).T.copy()
         logits -= logits.max(0)
         cumulative = np.exp(logits).cumsum(0)
         total = cumulative[-1]
         actions = (cumulative < rng.random(len(total)) * total).sum(0)
         return Choice(actions, logits[actions, np.arange(len(total))] - np.log(total))
 
-    def score(self, batch: Batch) -> Scores:
-        log_all = self._outputs(batch.observations).T.log_softmax(0)
-        return Scores(log_all.gather(0, batch.actions[None])[0], -(log_all.exp() * log_all).sum(0), log_all.mean(0))
+    def score(self, steps: Steps) -> Scores:
+        outputs, backward_from_logits = self._passes.forward(steps)
+        log_all = outputs.T.copy()
+        log_all -= log_all.max(0)
+        log_all -= np.log(np.exp(log_all).sum(0))
+        probs, taken = np.exp(log_all), self.buffer.actions[steps] == np.arange(len(log_all))[:, None]
+        entropy = -(probs * log_all).sum(0)
+
+        def backward(factors: np.ndarray, entropy_weight: float, barrier_weight: float) -> None:
+            by_softmax = probs * (factors + barrier_weight + entropy_weight * (log_all + entropy))
+            backward_from_logits((taken * factors + barrier_weight / len(probs) - by_softmax).T)
+
+        return Scores((taken * log_all).sum(0), entropy, backward)
 
 
 class GaussianActor(_StockActor):
     def __init__(self, policy: ScaledGaussianPolicy) -> None:
         super().__init__(policy)
-        self._centre, self._unit = policy.centre, policy.half_range
-        self._arrays = self._centre.numpy(), self._unit.numpy(), policy.log_std.detach().numpy()
-        self._log_unit = float((self._unit.log() + LOG_ROOT_TWO_PI).sum())
+        self._arrays = policy.centre.numpy(), policy.half_range.numpy(), policy.log_std.detach().numpy()
+        self._log_unit = float((policy.half_range.log() + LOG_ROOT_TWO_PI).sum())
 
     def sample(self, observations: Rows, rng: np.random.Generator, masks: np.ndarray | None = None) -> Choice:
-        means, (centre, unit, log_std) = self._outputs_for_sampling(observations), self._arrays
+        means, (centre, unit, log_std) = self._outputs(observations), self._arrays
         noise = rng.standard_normal(means.shape, np.float32)
         actions = centre + unit * (means + np.exp(log_std) * noise)
         log_probs = (-0.5 * noise * noise - log_std).sum(1) - self._log_unit
         return Choice(actions.reshape(-1, *self.space.shape).astype(self.space.dtype, copy=False), log_probs)
 
-    def score(self, batch: Batch) -> Scores:
-        means, log_std = self._outputs(batch.observations), self.policy.log_std
-        offsets = (batch.actions.flatten(1).float() - self._centre) / self._unit - means
-        normaliser = log_std.sum() + self._log_unit
-        log_probs = offsets.square() @ (-0.5 * (-2 * log_std).exp()) - normaliser
-        return Scores(log_probs, (normaliser + len(log_std) / 2).expand_as(log_probs), _out_of_bounds_barrier(means))
+    def score(self, steps: Steps) -> Scores:
+        (means, backward_from_means), (centre, unit, log_std) = self._passes.forward(steps), self._arrays
+        actions, inverse_std = self.buffer.actions[steps].reshape(means.shape).astype(np.float32), np.exp(-log_std)
+        noise = ((actions - centre) / unit - means) * inverse_std
+        squares, normaliser = noise * noise, log_std.sum() + self._log_unit
+
+        def backward(factors: np.ndarray, entropy_weight: float, barrier_weight: float) -> None:
+            by_bounds = (2 * OUT_OF_BOUNDS_COST * barrier_weight) * (means - means.clip(-1, 1))
+            backward_from_means(factors[:, None] * noise * inverse_std - by_bounds)
+            by_log_std = np.einsum("s,sa->a", factors, squares - 1) + entropy_weight * len(factors)
+            add_gradient(self.policy.log_std, th.from_numpy(by_log_std))
+
+        entropy = np.full(len(means), normaliser + len(log_std) / 2)
+        return Scores(-0.5 * np.einsum("sa->s", squares) - normaliser, entropy, backward)
 
 
 def make_actor(policy: Any) -> Actor:
@@ -141,8 +191,3 @@ def make_actor(policy: Any) -> Actor:
         if stock and isinstance(policy.action_space, spaces.Discrete):
             return CategoricalActor(policy)
     return Actor(policy)
-
-
-def _out_of_bounds_barrier(means: th.Tensor) -> th.Tensor:
-    """For means in half-ranges from the centre. Out there every sample is clipped alike, so no gradient leads back."""
-    return -30 * (means.abs() - 1).relu().square().sum(1)

@@ -1,22 +1,10 @@
 """A rollout buffer that holds whole episodes."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 
 from sb3_risk.play import IDLE, Rows, Step, check_finite, select
-
-
-class Batch(NamedTuple):
-    """Some of a buffer's steps, as tensors."""
-
-    observations: Rows
-    actions: th.Tensor
-    masks: th.Tensor | None
-    old_log_probs: th.Tensor
-    advantages: th.Tensor
 
 
 class EpisodeBuffer(RolloutBuffer):
@@ -120,10 +108,6 @@ class EpisodeBuffer(RolloutBuffer):
             twins = advantages[self.first_steps[first] : self.last_steps[first + 2 * count - 1] + 1].reshape(2, -1)
             twins -= 2 * (twins[0] * twins[1]).sum() / (np.square(twins).sum() or 1) * twins[::-1]
         return advantages
-
-    def batch(self, steps: np.ndarray | slice) -> Batch:
-        columns = (self.observations, self.actions, self.action_masks, self.log_probs, self.advantages)
-        return Batch(*(self.tensors(rows, steps) for rows in columns))
 
     def tensors(self, rows: Rows, steps: np.ndarray | slice) -> Rows:
         if isinstance(rows, dict):

@@ -1,5 +1,6 @@
 """The critic of u(R): what utility an episode can expect from where it stands."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import FlattenExtractor, create_mlp
 from torch import nn
 
+from sb3_risk import optimizers
 from sb3_risk.buffer import EpisodeBuffer, chunks
-from sb3_risk.perceptron import perceptron
+from sb3_risk.passes import Passes, Steps
+from sb3_risk.perceptron import make_layers
 from sb3_risk.policies import Standardize, StandardizingExtractor
 
 
@@ -34,40 +37,28 @@ class Critic(nn.Module):
             policy.init_weights(layer, gain=0.1 if layer is self.layers[-1] else np.sqrt(2))
         self.to(policy.device).eval()
         self.optimizer = th.optim.Adam(self.parameters(), fused=True)
-        self._network = perceptron(list(self.layers))
-        self._fixed_inputs: th.Tensor | None = None
 
-    def predict(self, buffer: EpisodeBuffer) -> np.ndarray:
-        """The value of each step in a new batch."""
-        self._fixed_inputs = None
-        # Where the features are not learned, they are computed once for all passes over the batch.
-        if not list(self.features_extractor.parameters()) and buffer.pos * self.features_extractor.features_dim < 5e7:
-            self._fixed_inputs = self._inputs(buffer, slice(None))
+    def take_batch(self, buffer: EpisodeBuffer) -> np.ndarray:
+        """Get ready to fit this batch, and return the value of each of its steps."""
+        layers, inputs_of = make_layers(list(self.layers)), partial(self._inputs, buffer)
+        self._passes = Passes(layers, self.features_extractor, inputs_of, buffer.pos)
         with th.no_grad():
-            values = [self._network(self._inputs(buffer, chunk)) for chunk in chunks(buffer.pos)]
-        return th.cat(values)[:, 0].cpu().numpy()
+            return np.concatenate([self._passes.forward(chunk)[0][:, 0] for chunk in chunks(buffer.pos)])
 
-    def fit(self, buffer: EpisodeBuffer, targets: np.ndarray, minibatches: list[np.ndarray], weight: float) -> None:
-        """Least squares on the batch that `predict` last saw."""
+    def fit(self, targets: np.ndarray, minibatches: list[np.ndarray], weight: float) -> None:
+        """Least squares on the batch last taken."""
         for steps in minibatches:
-            values = self._network(self._inputs(buffer, steps))
-            errors = values.detach().cpu().numpy() - targets[steps, None]
-            self.optimizer.zero_grad()
-            values.backward(th.from_numpy(errors * (2 * weight / len(steps))).to(values))
-            self.optimizer.step()
+            values, backward = self._passes.forward(steps)
+            optimizers.zero_grad(self.optimizer)
+            backward((values - targets[steps][:, None]) * (2 * weight / len(steps)))
+            optimizers.step(self.optimizer)
 
-    def _inputs(self, buffer: EpisodeBuffer, steps: np.ndarray | slice) -> th.Tensor:
-        if (fixed := self._fixed_inputs) is not None:
-            return (
-                fixed[steps]
-                if isinstance(steps, slice)
-                else fixed.index_select(0, th.as_tensor(steps, device=fixed.device))
-            )
+    def _inputs(self, buffer: EpisodeBuffer, steps: Steps) -> th.Tensor:
         observations = buffer.tensors(buffer.observations, steps)
         features = self.features_extractor(preprocess_obs(observations, self.observation_space, self.normalize_images))
         return th.cat([features, self.progress(progress_of(buffer, steps))], dim=1)
 
 
-def progress_of(buffer: EpisodeBuffer, steps: np.ndarray | slice) -> th.Tensor:
+def progress_of(buffer: EpisodeBuffer, steps: Steps) -> th.Tensor:
     columns = [buffer.return_so_far[steps], buffer.elapsed[steps]]
     return th.from_numpy(np.stack(columns, axis=1, dtype=np.float32)).to(buffer.device)

@@ -1,6 +1,7 @@
 """The rules behind every setting that defaults to `None`. They look at sizes and spaces, never at an env's name."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -11,6 +12,18 @@ from sb3_risk.perceptron import ROW_BLOCK
 
 #: The share of a run after which the entropy bonus and the barrier are gone.
 EXPLORATION_SHARE = 0.8
+
+
+class Pace(NamedTuple):
+    """How many batches a run has, and where its learning rate, entropy bonus and barrier start."""
+
+    n_batches: float
+    learning_rate: float
+    entropy: float
+    barrier: float
+
+
+GRADIENT_PACE = Pace(800, 5e-3, 0.02, 0.01)
 
 
 def total_timesteps(env: VecEnv, most: int) -> int:
@@ -30,15 +43,16 @@ def batch(budget: int, n_batches: float, least_episodes: int) -> tuple[int, int]
     return max(8, 4 * least_episodes), int(np.clip(budget / n_batches, 256, 65_536))
 
 
-def ppo_pace(env: VecEnv, budget: int) -> tuple[float, float]:
-    """PPO's number of batches and its peak learning rate.
+def ppo_pace(env: VecEnv, budget: int) -> Pace:
+    """On array dynamics a small batch is nearly all overhead, so a short run takes fewer and bolder updates.
 
-    On array dynamics a small batch is nearly all overhead, so a short run takes fewer and bolder updates.
+    Bolder updates saturate the policy sooner, so the barrier grows with them.
     """
     if array_dynamics(env) is None:
-        return 250, 3e-3
-    n_batches = float(np.clip(budget / 4096, 100, 400))
-    return n_batches, min(1e-2, 1.2 / n_batches)
+        return Pace(250, 3e-3, 0.01, 3e-3)
+    n_batches = float(np.clip(budget / 4096, 50, 400))
+    learning_rate = min(2e-2, 1.2 / n_batches)
+    return Pace(n_batches, learning_rate, 0.01, barrier=learning_rate)
 
 
 def n_epochs(env: VecEnv, mean_episode_length: float) -> int:
@@ -80,8 +94,8 @@ def learning_rate_decay(progress: float, twinned: bool) -> float:
     return (1 - progress) * (math.exp(-log_std_drop(progress, twinned) / 2) if twinned else 1)
 
 
-def critic_learning_rate(progress: float) -> float:
-    return 3e-3 * (1 - 0.9 * progress)
+def critic_learning_rate(progress: float, pace: Pace) -> float:
+    return max(3e-3, pace.learning_rate / 2) * (1 - 0.9 * progress)
 
 
 def log_std_drop(progress: float, twinned: bool) -> float:

@@ -1,4 +1,4 @@
-"""A small multilayer perceptron on the CPU, about twice as fast as `nn.Sequential` with the same parameters."""
+"""Passes through a network's layers, from a tensor of inputs to an array of outputs and back."""
 
 import platform
 from collections.abc import Callable, Sequence
@@ -15,86 +15,107 @@ _HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(th.ops.mkldn
 #: Batches whose size is a multiple of this run fastest.
 ROW_BLOCK = 128
 
+# With more, NumPy's BLAS would start threads of its own.
+FEW_ROWS = 60
+
+#: Takes a loss's gradient in the outputs, and adds its gradient in each weight to that weight's `grad`.
+Backward = Callable[[np.ndarray], None]
+
+
+class Layers:
+    """Any layers on any device, through autograd."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self._layers = layers
+
+    def forward(self, inputs: th.Tensor) -> tuple[np.ndarray, Backward]:
+        outputs = inputs
+        for layer in self._layers:
+            outputs = layer(outputs)
+        return outputs.detach().cpu().numpy(), lambda grad: outputs.backward(th.from_numpy(grad).to(outputs))
+
+    def predict(self, inputs: np.ndarray) -> np.ndarray:
+        with th.no_grad():
+            return self.forward(th.from_numpy(inputs))[0]
+
+
+class Perceptron(Layers):
+    """Linear layers with ReLU or tanh between them, on the CPU. At this size autograd would take half of the time."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        super().__init__(layers)
+        self._parameters = [(layer.weight, layer.bias) for layer in layers[::2]]
+        self._tensors = [(weight.detach(), bias.detach()) for weight, bias in self._parameters]
+        self._transposes = [weight.T for weight, _ in self._tensors]
+        self._arrays = [(weight.numpy().T, bias.numpy()) for weight, bias in self._tensors]
+        self._tanh = len(layers) > 1 and type(layers[1]) is nn.Tanh
+
+    def forward(self, inputs: th.Tensor) -> tuple[np.ndarray, Backward]:
+        layer_inputs = [inputs.detach() if inputs.requires_grad else inputs]
+        for weight, bias in self._tensors[:-1]:
+            layer_inputs.append(self._activate(_linear(layer_inputs[-1], weight, bias)))
+        outputs = _linear(layer_inputs[-1], *self._tensors[-1]).numpy()
+        return outputs, lambda grad: self._backward(inputs, layer_inputs, th.from_numpy(grad))
+
+    def predict(self, inputs: np.ndarray) -> np.ndarray:
+        if len(inputs) > FEW_ROWS:
+            return self.forward(th.from_numpy(inputs))[0]
+        # On a few rows NumPy has a third of torch's overhead.
+        for index, (weight, bias) in enumerate(self._arrays):
+            if index:
+                inputs = np.tanh(inputs) if self._tanh else np.maximum(inputs, 0)
+            inputs = inputs.dot(weight) + bias
+        return inputs
+
+    def _activate(self, values: th.Tensor) -> th.Tensor:
+        if not self._tanh:
+            return values.relu_()
+        # NumPy's tanh is about ten times faster than torch's.
+        array = values.numpy()
+        np.tanh(array, out=array)
+        return values
+
+    def _backward(self, first_inputs: th.Tensor, layer_inputs: list[th.Tensor], grad: th.Tensor) -> None:
+        for layer in reversed(range(len(layer_inputs))):
+            inputs, (weight, bias) = layer_inputs[layer], self._parameters[layer]
+            add_gradient(weight, _weight_gradient(grad, inputs))
+            add_gradient(bias, grad.sum(0))
+            if layer or first_inputs.requires_grad:
+                grad = _linear(grad, self._transposes[layer])
+            if layer and self._tanh:
+                th.ops.aten.tanh_backward.grad_input(grad, inputs, grad_input=grad)
+            elif layer:
+                th.ops.aten.threshold_backward.grad_input(grad, inputs, 0, grad_input=grad)
+        if first_inputs.requires_grad:
+            first_inputs.backward(grad)
+
+
+def make_layers(layers: Sequence[Any]) -> Layers:
+    """The fastest passes that are exact for `nn.Sequential(*layers)`."""
+    linear, activations = ({type(layer) for layer in layers[first::2]} for first in (0, 1))
+    plain = linear == {nn.Linear} and activations in (set(), {nn.ReLU}, {nn.Tanh})
+    return Perceptron(layers) if plain and layers[0].weight.is_cpu else Layers(layers)
+
+
+def add_gradient(parameter: th.Tensor, gradient: th.Tensor) -> None:
+    if parameter.requires_grad:
+        parameter.grad = gradient.contiguous() if parameter.grad is None else parameter.grad + gradient
+
 
 def _linear(inputs: th.Tensor, weight: th.Tensor, bias: th.Tensor | None = None) -> th.Tensor:
-    # oneDNN compiles a kernel for each new shape and costs 12 µs a call, so it pays only on large, recurring ones.
-    if _HAS_ONEDNN and max(inputs.shape) % ROW_BLOCK == 0 and inputs.numel() >= 16_384 and min(weight.shape) >= 32:
+    if _suits_onednn(inputs.shape[0], *weight.shape):
         return th.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
     return F.linear(inputs, weight, bias)
 
 
-def _tanh_(values: th.Tensor) -> None:
-    """NumPy's tanh is about ten times faster than torch's."""
-    array = values.numpy()
-    np.tanh(array, out=array)
+def _weight_gradient(grad: th.Tensor, inputs: th.Tensor) -> th.Tensor:
+    (n_rows, n_outputs), n_inputs = grad.shape, inputs.shape[1]
+    if _suits_onednn(n_rows, n_outputs, n_inputs):
+        return th.ops.mkldnn._linear_pointwise.default(grad.T, inputs.T, None, "none", [], "")
+    # The product is several times faster with the narrower matrix on the left.
+    return th.mm(inputs.T, grad).T if n_inputs < n_outputs else th.mm(grad.T, inputs)
 
 
-# Each activation in place, and its gradient in place given its output.
-_ACTIVATIONS: dict[type, tuple[Callable, Callable]] = {
-    nn.ReLU: (th.relu_, lambda grad, out: th.ops.aten.threshold_backward.grad_input(grad, out, 0, grad_input=grad)),
-    nn.Tanh: (_tanh_, lambda grad, out: th.ops.aten.tanh_backward.grad_input(grad, out, grad_input=grad)),
-}
-
-
-def _layer_outputs(activation: type, inputs: th.Tensor, parameters: Sequence[th.Tensor]) -> list[th.Tensor]:
-    outputs = [inputs]
-    for index in range(0, len(parameters), 2):
-        if index:
-            _ACTIVATIONS[activation][0](outputs[-1])
-        outputs.append(_linear(outputs[-1], parameters[index], parameters[index + 1]))
-    return outputs
-
-
-class _Perceptron(th.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, activation: type, inputs: th.Tensor, *parameters: th.Tensor) -> th.Tensor:
-        *ctx.layer_inputs, outputs = _layer_outputs(activation, inputs, parameters)
-        ctx.activation, ctx.weights = activation, parameters[::2]
-        return outputs
-
-    @staticmethod
-    def backward(ctx: Any, grad: Any) -> tuple[th.Tensor | None, ...]:
-        grad, gradients = grad.contiguous(), []
-        for layer in reversed(range(len(ctx.weights))):
-            inputs, weight = ctx.layer_inputs[layer], ctx.weights[layer]
-            # The product is several times faster with the narrower matrix on the left.
-            by_weight = (inputs.T @ grad).T if inputs.shape[1] < grad.shape[1] else grad.T @ inputs
-            gradients += [grad.sum(0), by_weight]
-            grad = _linear(grad, weight.T) if layer or ctx.needs_input_grad[1] else None
-            if layer:
-                _ACTIVATIONS[ctx.activation][1](grad, inputs)
-        return None, grad, *reversed(gradients)
-
-
-def perceptron(layers: Sequence[Any]) -> Callable[[th.Tensor], th.Tensor]:
-    """The function of `nn.Sequential(*layers)`, for linear layers with one kind of activation between them."""
-    activation = _activation_of(layers)
-    if activation not in _ACTIVATIONS or layers[0].weight.device.type != "cpu":
-        return nn.Sequential(*layers).forward
-    parameters = [parameter for layer in layers[::2] for parameter in (layer.weight, layer.bias)]
-
-    def run(inputs: th.Tensor) -> th.Tensor:
-        if th.is_grad_enabled():
-            return _Perceptron.apply(activation, inputs, *parameters)
-        return _layer_outputs(activation, inputs, parameters)[-1]
-
-    return run
-
-
-def numpy_perceptron(layers: Sequence[Any]) -> Callable[[np.ndarray], np.ndarray] | None:
-    """The same function on NumPy views of the weights, or `None`. On a few rows it has a third of torch's overhead."""
-    activation: Any = {nn.ReLU: lambda x: np.maximum(x, 0), nn.Tanh: np.tanh}.get(_activation_of(layers))
-    if activation is None:
-        return None
-    *hidden, last = [(layer.weight.detach().numpy().T, layer.bias.detach().numpy()) for layer in layers[::2]]
-
-    def run(inputs: np.ndarray) -> np.ndarray:
-        for weight, bias in hidden:
-            inputs = activation(inputs.dot(weight) + bias)
-        return inputs.dot(last[0]) + last[1]
-
-    return run
-
-
-def _activation_of(layers: Sequence[nn.Module]) -> type:
-    return type(layers[1]) if len(layers) > 1 else nn.ReLU
+def _suits_onednn(n_rows: int, n_outputs: int, n_inputs: int) -> bool:
+    """oneDNN compiles a kernel for each new shape and costs 12 µs a call, so it pays only on large, recurring ones."""
+    return _HAS_ONEDNN and n_rows % ROW_BLOCK == 0 and n_rows * n_inputs >= 16_384 and min(n_outputs, n_inputs) >= 32

@@ -1,32 +1,94 @@
 """The fast paths against torch's and SB3's own."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
 from scipy import stats
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
-from sb3_risk import RiskPPO
+from sb3_risk import RiskPPO, optimizers
 from sb3_risk.actor import Actor, make_actor
-from sb3_risk.perceptron import numpy_perceptron, perceptron
+from sb3_risk.passes import Passes
+from sb3_risk.perceptron import Layers, Perceptron, make_layers
 from sb3_risk.policies import Standardize
 from tests.helpers import Crashes, Scripted, small
 
 
-@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh, nn.ELU])
-@pytest.mark.parametrize("n_rows", [3, 512])
-def test_perceptron_matches_autograd(activation, n_rows):
+def network_of(activation, width=5):
     th.manual_seed(0)
-    network = nn.Sequential(nn.Linear(5, 64), activation(), nn.Linear(64, 64), activation(), nn.Linear(64, 2))
-    inputs = th.randn(n_rows, 5, requires_grad=True)
-    results = []
-    for function in (network, perceptron(list(network))):
-        outputs = function(inputs)
-        results.append([outputs, *th.autograd.grad(outputs.square().sum(), [inputs, *network.parameters()])])
-    th.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
-    if on_arrays := numpy_perceptron(list(network)):
-        np.testing.assert_allclose(on_arrays(inputs.detach().numpy()), outputs.detach(), atol=1e-5)
+    return nn.Sequential(nn.Linear(width, 64), activation(), nn.Linear(64, 64), activation(), nn.Linear(64, 2))
+
+
+def taken_gradients(tensors):
+    gradients = []
+    for tensor in tensors:
+        gradients.append(tensor.grad)
+        tensor.grad = None
+    return gradients
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh, nn.ELU])
+@pytest.mark.parametrize("shape", [(3, 5), (512, 5), (512, 40)])
+def test_layers_match_autograd(activation, shape):
+    network = network_of(activation, shape[1])
+    network[2].bias.requires_grad_(False)
+    inputs, layers = th.randn(shape, requires_grad=True), make_layers(list(network))
+    assert type(layers) is (Layers if activation is nn.ELU else Perceptron)
+    expected = network(inputs)
+    expected.square().sum().backward()
+    gradients = taken_gradients([inputs, *network.parameters()])
+    # Twice, as gradients must add up.
+    for _ in range(2):
+        outputs, backward = layers.forward(inputs)
+        backward(outputs)
+    th.testing.assert_close(taken_gradients([inputs, *network.parameters()]), gradients, atol=1e-4, rtol=1e-4)
+    np.testing.assert_allclose(outputs, expected.detach(), atol=1e-5)
+    np.testing.assert_allclose(layers.predict(inputs.detach().numpy()), outputs, atol=1e-5)
+
+
+@pytest.mark.parametrize("steps", [slice(100, 900), np.arange(0, 3000, 7), np.arange(5)])
+def test_repeated_rows_pass_once_and_change_nothing(steps):
+    network = network_of(nn.Tanh)
+    # Rows that differ only in order, or in the last bit of one number, are still distinct.
+    inputs = th.randint(2, (3000, 5)).float()
+    inputs[0, 0] = 1 + 2**-23
+    extractor = FlattenExtractor(spaces.Box(0, 2, (5,)))
+    passes = Passes(make_layers(list(network)), extractor, inputs.__getitem__, len(inputs))
+    assert passes.n_rows(3000) == 2**5 + 1
+    expected = network(inputs[steps])
+    by_output = th.randn_like(expected)
+    expected.backward(by_output)
+    gradients = taken_gradients(network.parameters())
+    outputs, backward = passes.forward(steps)
+    backward(by_output.numpy())
+    np.testing.assert_allclose(outputs, expected.detach(), atol=1e-5)
+    th.testing.assert_close(taken_gradients(network.parameters()), gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("settings", [{"fused": True}, {"fused": True, "amsgrad": True}, {"weight_decay": 0.1}])
+def test_lean_steps_match_torchs(settings):
+    networks = [network := network_of(nn.ReLU), copy.deepcopy(network)]
+    ours, torchs = (th.optim.Adam(each.parameters(), 0.01, (0.8, 0.9), 1e-5, **settings) for each in networks)
+    for inputs in th.randn(4, 10, 5):
+        optimizers.zero_grad(ours)
+        torchs.zero_grad()
+        for each in networks:
+            each(inputs).square().sum().backward()
+        optimizers.step(ours)
+        torchs.step()
+    th.testing.assert_close(*(each.state_dict() for each in networks), atol=0, rtol=0)
+    th.testing.assert_close(ours.state_dict()["state"], torchs.state_dict()["state"], atol=0, rtol=0)
+
+
+def test_an_optimizers_hooks_hear_of_every_step():
+    model, steps = small(RiskPPO, Scripted(), n_epochs=3, target_kl=1e9), []
+    model.policy.optimizer.register_step_post_hook(lambda *_: steps.append(1))
+    model.learn(1)
+    assert len(steps) == 3
 
 
 @pytest.mark.parametrize("action_space", [spaces.Discrete(4), spaces.Box(np.float32([0, -5]), np.float32([10, 1]))])
@@ -35,14 +97,22 @@ def test_perceptron_matches_autograd(activation, n_rows):
 def test_fast_actor_matches_sb3s_distribution(action_space, observation_space, n_envs):
     model = small(RiskPPO, Scripted(noise=1, action_space=action_space, observation_space=observation_space)).learn(50)
     model.policy.action_net.weight.data.normal_()
-    fast, plain, batch = make_actor(model.policy), Actor(model.policy), model.rollout_buffer.batch(slice(None))
+    fast, plain, buffer = make_actor(model.policy), Actor(model.policy), model.rollout_buffer
     assert type(fast) is not Actor
-    th.testing.assert_close(fast.score(batch), plain.score(batch), atol=1e-3, rtol=1e-4)
+    rng, results = np.random.default_rng(0), []
+    factors = rng.standard_normal(buffer.pos, np.float32)
+    for actor in (fast, plain):
+        model.policy.zero_grad()
+        actor.take_batch(buffer)
+        scores = actor.score(slice(None))
+        scores.backward(factors, 0.7, 0.2)
+        results.append([scores.log_probs, scores.entropy, *taken_gradients(model.policy.parameters())])
+    th.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
 
-    observations, rng = batch.observations[:1].numpy().repeat(n_envs, 0), np.random.default_rng(0)
+    observations = buffer.observations[:1].repeat(n_envs, 0)
     choices = [fast.sample(observations, rng) for _ in range(2048 // n_envs)]
     actions, log_probs = (np.concatenate([choice[column] for choice in choices]) for column in (0, 1))
-    distribution = model.policy.get_distribution(batch.observations[:1])
+    distribution = model.policy.get_distribution(th.tensor(observations[:1]))
     np.testing.assert_allclose(log_probs, distribution.log_prob(th.tensor(actions)).detach(), atol=1e-3)
     if isinstance(action_space, spaces.Discrete):
         expected = distribution.distribution.probs.detach()[0]

@@ -199,7 +199,7 @@ def test_action_masks(algorithm, policy):
     model = small(algorithm, make_vec_env(Masked, 2), policy).learn(100)
     buffer = model.rollout_buffer
     assert buffer.action_masks[np.arange(buffer.pos), buffer.actions].all()
-    assert model.actor.score(buffer.batch(slice(None))).entropy.max() <= np.log(2) + 1e-6
+    assert model.actor.score(slice(None)).entropy.max() <= np.log(2) + 1e-6
     assert model.predict(np.zeros(2), action_masks=np.array([False, True, False]))[0] == 1
     assert len(evaluate_risk(model, Masked(), 5).returns) == 5
 

@@ -12,7 +12,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule, explained_variance, update_learning_rate
 
-from sb3_risk import defaults
+from sb3_risk import defaults, optimizers
 from sb3_risk.actor import Scores
 from sb3_risk.algorithms.action_noise import NarrowingNoise
 from sb3_risk.buffer import chunks
@@ -22,6 +22,8 @@ from sb3_risk.measures.base import check_objective
 from sb3_risk.policies import update_scaling
 from sb3_risk.threads import alongside
 from sb3_risk_envs.checks import check_number
+
+SHARED_ROWS = 1024
 
 
 class EpisodicAlgorithm(NarrowingNoise):
@@ -45,8 +47,6 @@ class EpisodicAlgorithm(NarrowingNoise):
     critic: Critic
 
     most_timesteps: ClassVar[int] = 5_000_000
-    #: The starting weights of the entropy bonus and of the barrier.
-    exploration: ClassVar[tuple[float, float]] = (0.02, 0.01)
 
     def __init__(
         self,
@@ -109,12 +109,11 @@ class EpisodicAlgorithm(NarrowingNoise):
     def _default_timesteps(self) -> int:
         return defaults.total_timesteps(self._vec_env, self.most_timesteps)
 
-    def _pace(self) -> tuple[float, float]:
-        """The default number of batches in this run, and the learning rate that it starts from."""
-        return 800, 5e-3
+    def _pace(self) -> defaults.Pace:
+        return defaults.GRADIENT_PACE
 
     def _default_batch(self) -> tuple[int, int]:
-        return defaults.batch(self._budget, self._pace()[0], self._least_episodes())
+        return defaults.batch(self._budget, self._pace().n_batches, self._least_episodes())
 
     def _note_batch(self) -> None:
         super()._note_batch()
@@ -146,16 +145,20 @@ class EpisodicAlgorithm(NarrowingNoise):
         if self._n_updates == 0:
             self._update_scaling()
         self._apply_schedules()
+        self.actor.take_batch(buffer)
         targets = self._set_advantages(utilities)
 
         def fit_critic() -> None:
             if targets is not None:
-                self.critic.fit(buffer, targets, critic_minibatches, self.vf_coef)
+                self.critic.fit(targets, critic_minibatches, self.vf_coef)
 
         critic_minibatches = minibatches or buffer.minibatches(
             defaults.minibatch_size(self._vec_env, buffer.mean_length, buffer.pos, 2), self.rng
         )
-        with alongside(fit_critic, self._helper):
+        # On few rows the time goes to Python, which only one thread can run at once.
+        with alongside(
+            fit_critic, self._helper if self.actor.n_rows(len(critic_minibatches[0])) >= SHARED_ROWS else None
+        ):
             yield
         self._narrow_action_noise()
         self._update_scaling()
@@ -164,24 +167,24 @@ class EpisodicAlgorithm(NarrowingNoise):
         self._follow_sweep()
 
     def _apply_schedules(self) -> None:
-        progress = self._run_progress
+        progress, pace = self._run_progress, self._pace()
         if self.learning_rate is None:
-            learning_rate = self._pace()[1] * defaults.learning_rate_decay(progress, self.rollout_buffer.twinned)
+            learning_rate = pace.learning_rate * defaults.learning_rate_decay(progress, self.rollout_buffer.twinned)
         else:
             learning_rate = self.lr_schedule(self._current_progress_remaining)
         update_learning_rate(self.policy.optimizer, learning_rate)
-        update_learning_rate(self.critic.optimizer, defaults.critic_learning_rate(progress))
+        update_learning_rate(self.critic.optimizer, defaults.critic_learning_rate(progress, pace))
         self.logger.record("train/learning_rate", learning_rate)
         if self.ent_coef is not None:
             self._bonus_weights = FloatSchedule(self.ent_coef)(self._current_progress_remaining), 0.0
             return
         fade = 1 - progress / defaults.EXPLORATION_SHARE
-        entropy, barrier = (weight * max(0.0, fade) for weight in self.exploration)
+        entropy, barrier = (weight * max(0.0, fade) for weight in (pace.entropy, pace.barrier))
         if isinstance(self.action_space, spaces.Box):
             entropy = 0.0
         elif fade < 0 and self._sweeps and not self.limits:
             # Above its tail CVaR has no gradient to remove what randomness is left, so entropy becomes a cost.
-            entropy = 12 * self.exploration[0] * fade
+            entropy = 12 * pace.entropy * fade
         self._bonus_weights = entropy, barrier
 
     def _set_advantages(self, utilities: np.ndarray) -> np.ndarray | None:
@@ -190,7 +193,7 @@ class EpisodicAlgorithm(NarrowingNoise):
         if self.baseline:
             offsets = utilities - self.averages.mean("utility", utilities.mean(), rate=0.1)
             scale = self.averages.size("utility_offset", offsets)
-            values = self.critic.predict(buffer)
+            values = self.critic.take_batch(buffer)
             default_lambda = defaults.gae_lambda(buffer.mean_length, buffer.twinned)
             gae_lambda = default_lambda if self.gae_lambda is None else self.gae_lambda
             advantages = buffer.generalized_advantages(offsets / scale, values, gae_lambda)
@@ -220,24 +223,25 @@ class EpisodicAlgorithm(NarrowingNoise):
             factors = factors + (self.warmup_progress * utility_changes / self._advantage_unit).repeat(lengths)
         if ratios is not None:
             factors = factors * ratios.repeat(lengths)
-        factors = factors.astype(np.float32)
         divisor = len(episodes) * (buffer.mean_length if self.normalize_advantage else 1)
-        self.policy.optimizer.zero_grad()
+        optimizers.zero_grad(self.policy.optimizer)
         for chunk in chunks(len(steps)):
-            scores = self.actor.score(buffer.batch(steps[chunk]))
-            gain = scores.log_probs @ buffer.tensors(factors, chunk) + self._exploration_bonus(scores)
-            (-gain / divisor).backward()
-        self.logger.record("train/entropy", scores.entropy.mean().item())
+            scores = self.actor.score(steps[chunk])
+            self._add_gradient(scores, factors[chunk], divisor)
+        self.logger.record("train/entropy", float(scores.entropy.mean()))
 
-    def _exploration_bonus(self, scores: Scores) -> th.Tensor | float:
-        """The barrier keeps pulling on an action that has become rare, where entropy's gradient vanishes."""
-        terms = zip(self._bonus_weights, (scores.entropy, scores.barrier), strict=True)
-        return sum(weight * term.sum() for weight, term in terms if weight)
+    def _add_gradient(self, scores: Scores, factors: np.ndarray, divisor: float) -> None:
+        """Add to `grad` the gradient of the loss −(Σ factor·log π + the exploration bonus) / divisor.
+
+        The bonus's barrier keeps pulling on an action that has become rare, where entropy's gradient vanishes.
+        """
+        entropy_weight, barrier_weight = (float(-weight / divisor) for weight in self._bonus_weights)
+        scores.backward((factors / -divisor).astype(np.float32, copy=False), entropy_weight, barrier_weight)
 
     def _step(self) -> None:
         if self.max_grad_norm is not None:
             th.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
-        self.policy.optimizer.step()
+        optimizers.step(self.policy.optimizer)
 
     def _update_scaling(self) -> None:
         buffer = self.rollout_buffer

@@ -11,8 +11,8 @@ def trajectory_ratios(actor: Actor, buffer: EpisodeBuffer, episodes: np.ndarray)
     """w = Π π(a|s) / π_old(a|s) for each of `episodes`, summed in log space."""
     steps, lengths = buffer.steps_of(episodes), buffer.episode_lengths[episodes]
     with th.no_grad():
-        log_probs = th.cat([actor.score(buffer.batch(steps[chunk])).log_probs for chunk in chunks(len(steps))])
-    per_step = log_probs.cpu().numpy() - buffer.log_probs[steps]
+        log_probs = np.concatenate([actor.score(steps[chunk]).log_probs for chunk in chunks(len(steps))])
+    per_step = log_probs - buffer.log_probs[steps]
     return np.exp(np.add.reduceat(per_step, lengths.cumsum() - lengths, dtype=np.float64).clip(-50, 50))
 
 

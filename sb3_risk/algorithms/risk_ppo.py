@@ -10,7 +10,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule
 
-from sb3_risk import defaults
+from sb3_risk import defaults, optimizers
 from sb3_risk.algorithms.episodic import EpisodicAlgorithm
 from sb3_risk.env_setup import AnyEnv
 from sb3_risk.limits import Limit
@@ -40,7 +40,6 @@ class RiskPPO(EpisodicAlgorithm):
     _closing_weights: list[th.Tensor]
 
     most_timesteps = 12_000_000
-    exploration = (0.01, 0.003)
 
     def __init__(
         self,
@@ -86,7 +85,7 @@ class RiskPPO(EpisodicAlgorithm):
         # Settling on a bound takes more precision than settling on a peak, where the objective is flat.
         return super()._default_timesteps() * (2 if self.limits else 1)
 
-    def _pace(self) -> tuple[float, float]:
+    def _pace(self) -> defaults.Pace:
         return defaults.ppo_pace(self._vec_env, self._budget)
 
     def train(self) -> None:
@@ -100,22 +99,19 @@ class RiskPPO(EpisodicAlgorithm):
         target_kl = self.target_kl or defaults.target_kl(self.action_space)
         with self._update(self._utilities(), minibatches):
             for steps in minibatches:
-                batch = buffer.batch(steps)
-                scores = self.actor.score(batch)
-                log_ratios = (scores.log_probs - batch.old_log_probs).clamp(max=20)
+                scores, advantages = self.actor.score(steps), buffer.advantages[steps]
+                log_ratios = np.minimum(scores.log_probs - buffer.log_probs[steps], 20)
                 if target_kl and steps is not minibatches[0] and _kl(log_ratios) > 1.5 * target_kl:
                     break
-                ratios = log_ratios.exp()
-                # Where the clip binds, the surrogate is flat.
-                with th.no_grad():
-                    free = (ratios - 1) * batch.advantages.sign() < clip_range
-                gain = ratios @ (batch.advantages * free) + self._exploration_bonus(scores)
-                self.policy.optimizer.zero_grad()
-                (-gain / len(steps)).backward()
+                ratios = np.exp(log_ratios)
+                # Where the clip binds, the surrogate is flat. Elsewhere its gradient is ratio·advantage·∇log π.
+                free = (ratios - 1) * np.sign(advantages) < clip_range
+                optimizers.zero_grad(self.policy.optimizer)
+                self._add_gradient(scores, ratios * advantages * free, len(steps))
                 self._step()
         self.logger.record("train/approx_kl", _kl(log_ratios))
-        self.logger.record("train/clip_fraction", ((log_ratios.exp() - 1).abs() > clip_range).float().mean().item())
-        self.logger.record("train/entropy", scores.entropy.mean().item())
+        self.logger.record("train/clip_fraction", float(np.mean(np.abs(np.expm1(log_ratios)) > clip_range)))
+        self.logger.record("train/entropy", float(scores.entropy.mean()))
         if self.limits and self.warmup_progress == 1 and self._run_progress > 1 - CLOSING_SHARE:
             self._close_in()
 
@@ -190,5 +186,5 @@ class RiskPPO(EpisodicAlgorithm):
         return [*super()._excluded_save_params(), "_closing_returns", "_closing_weights"]
 
 
-def _kl(log_ratios: th.Tensor) -> float:
-    return (log_ratios.expm1() - log_ratios).mean().item()
+def _kl(log_ratios: np.ndarray) -> float:
+    return float(np.mean(np.expm1(log_ratios) - log_ratios))
