@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -13,6 +14,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 
 from sb3_risk_envs import ArrayEnv, ArrayVectorEnv, Dynamics
 from sb3_risk_envs.checks import check_count
+from sb3_risk_envs.dynamics import checked_actions
 
 MAX_LANES = 1_000_000
 
@@ -39,7 +41,7 @@ class BatchedVecEnv(VecEnv):
         return self.dynamics.observe(self.state)
 
     def step_async(self, actions: np.ndarray) -> None:
-        self._actions = self.dynamics.checked(actions, self.num_envs)
+        self._actions = checked_actions(actions, self.action_space, self.num_envs)
 
     def step_wait(self) -> VecEnvStepReturn:
         rewards, dones = self.dynamics.step(self.state, self._actions, self.np_random)
@@ -93,7 +95,8 @@ def make_batched_env(
         return BatchedVecEnv(dynamics, n_envs, seed)
     env.close()
     first_seed = None if seed is None else int(np.random.default_rng(seed).integers(2**31))
-    return make_vec_env(env_id, n_envs, first_seed, env_kwargs=env_kwargs)
+    # Given the id itself, SB3 would ask for a render mode, which slows some envs down.
+    return make_vec_env(partial(gym.make, env_id), n_envs, first_seed, env_kwargs=env_kwargs)
 
 
 def array_dynamics(env: object) -> Dynamics | None:

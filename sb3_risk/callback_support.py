@@ -1,15 +1,25 @@
-"""Makes SB3's callbacks see what they would see under PPO, although episodes are played in bulk."""
+"""What the algorithms need to know about a user's callbacks."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback, ProgressBarCallback
+from stable_baselines3.common.callbacks import (
+    BaseCallback,
+    CallbackList,
+    CheckpointCallback,
+    ConvertCallback,
+    EvalCallback,
+    EveryNTimesteps,
+    LogEveryNTimesteps,
+    ProgressBarCallback,
+)
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_risk.batched_env import final_info
-from sb3_risk.buffer import EpisodeBuffer
 from sb3_risk.env_setup import share_an_env
+
+#: The callbacks that act only on every n-th call, and the attribute that holds n.
+PERIODIC: dict[type, str] = {CheckpointCallback: "save_freq", EvalCallback: "eval_freq"}
 
 
 class BatchProgressBar(ProgressBarCallback):
@@ -33,10 +43,30 @@ def walk(callback: BaseCallback) -> Iterator[BaseCallback]:
 
 
 def watches_steps(callback: BaseCallback) -> bool:
-    def is_idle(part: BaseCallback) -> bool:
-        return type(part) in (CallbackList, BatchProgressBar) or (type(part) is ConvertCallback and not part.callback)
+    return quiet_calls(callback, n_envs=1) < math.inf
 
-    return not all(map(is_idle, walk(callback)))
+
+def quiet_calls(callback: Any, n_envs: int) -> float:
+    """How many of the next calls are sure to do nothing but be counted. A subclass could do anything on any call."""
+    kind = type(callback)
+    if kind is CallbackList:
+        return min((quiet_calls(child, n_envs) for child in callback.callbacks), default=math.inf)
+    if kind is BatchProgressBar or (kind is ConvertCallback and not callback.callback):
+        return math.inf
+    if kind in (EveryNTimesteps, LogEveryNTimesteps):
+        return max(0, (callback.last_time_trigger + callback.n_steps - callback.model.num_timesteps - 1) // n_envs)
+    period = getattr(callback, PERIODIC[kind]) if kind in PERIODIC else 1
+    if period <= 0:
+        return math.inf
+    return -(callback.n_calls + 1) % period if period % 1 == 0 else 0
+
+
+def count_calls(callback: BaseCallback, n_calls: int) -> None:
+    """Leave `callback` as that many quiet calls would."""
+    callback.n_calls += n_calls
+    callback.num_timesteps = callback.model.num_timesteps
+    for child in callback.callbacks if isinstance(callback, CallbackList) else []:
+        count_calls(child, n_calls)
 
 
 def check_separate_eval_envs(callback: BaseCallback, training_env: VecEnv) -> None:
@@ -47,34 +77,3 @@ def check_separate_eval_envs(callback: BaseCallback, training_env: VecEnv) -> No
                 f"{type(part).__name__} was given the training env. Evaluating on it would splice two training "
                 "episodes into one: give the callback an env of its own."
             )
-
-
-def replay(
-    buffer: EpisodeBuffer, final_observations: np.ndarray, n_envs: int, elapsed: float
-) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The batch as `n_envs` lanes would have played it: each step's number of live lanes, and its callback locals.
-
-    Lane i plays episodes i, i + n_envs, … A lane with nothing left repeats its last step, with no reward and no end.
-    """
-    lane_of_episode = np.arange(buffer.n_episodes) % n_envs
-    by_lane = buffer.steps_of(np.argsort(lane_of_episode, kind="stable"))
-    lengths = np.bincount(lane_of_episode, buffer.episode_lengths, n_envs).astype(int)
-    ticks = np.arange(lengths.max())[:, None]
-    live = ticks < lengths
-    steps = by_lane[lengths.cumsum() - lengths + np.minimum(ticks, lengths - 1)]
-    episodes = buffer.episode_of_step[steps]
-    dones = live & (steps == buffer.last_steps[episodes])
-    new_observations = buffer.observations[np.vstack([steps[1:], steps[:1]])]
-    totals = buffer.episode_sums(buffer.rewards)
-
-    columns = (live.sum(1).tolist(), dones.any(1).tolist(), buffer.actions[steps], buffer.rewards[steps] * live, dones)
-    for tick, (n_live, any_done, actions, rewards, done) in enumerate(zip(*columns, strict=True)):
-        infos: list[dict[str, Any]] = [{} for _ in range(n_envs)]
-        if any_done:
-            for lane in np.flatnonzero(done):
-                ended = episodes[tick, lane]
-                infos[lane] = final_info(
-                    final_observations[ended], totals[ended], buffer.episode_lengths[ended], elapsed
-                )
-        new_obs = new_observations[tick]
-        yield n_live, {"actions": actions, "rewards": rewards, "dones": done, "infos": infos, "new_obs": new_obs}

@@ -10,6 +10,7 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
 from sb3_risk.algorithms.per_step import PerStepVariance
+from sb3_risk.callback_support import PERIODIC
 from sb3_risk.env_setup import AnyEnv, as_vec_env
 from sb3_risk.evaluation import evaluate_risk
 from sb3_risk.limits import Limit
@@ -118,3 +119,6 @@ class RiskEvalCallback(EvalCallback):
             misses = "".join(f", misses {limit}" for limit in missed)
             print(f"Eval num_timesteps={self.num_timesteps}, objective={objective:.5g}, mean={mean:.5g}{misses}")
         return -miss, objective
+
+
+PERIODIC[RiskEvalCallback] = "eval_freq"

@@ -14,6 +14,7 @@ from sb3_risk.algorithms.base import OnPolicyBase
 from sb3_risk.batched_env import array_dynamics
 from sb3_risk.play import Choice, Rows, select
 from sb3_risk_envs import Dynamics
+from sb3_risk_envs.dynamics import checked_actions
 
 
 class Player:
@@ -34,7 +35,7 @@ class Player:
         else:
             actions = np.array([self.model(select(observations, lane)) for lane in range(n_lanes)])
         if dynamics:
-            return Choice(dynamics.checked(actions, n_lanes))
+            return Choice(checked_actions(actions, self.env.action_space, n_lanes))
         return Choice(actions.reshape(n_lanes, *(self.env.action_space.shape or ())))
 
 

@@ -9,8 +9,11 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.callbacks import (
+    BaseCallback,
     CheckpointCallback,
+    ConvertCallback,
     EvalCallback,
+    EveryNTimesteps,
     StopTrainingOnMaxEpisodes,
 )
 from stable_baselines3.common.env_util import make_vec_env
@@ -19,7 +22,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecMonitor, VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from sb3_risk import R2PG, SCPG, RiskPPO, evaluate_risk, make_batched_env
+from sb3_risk import R2PG, SCPG, RiskEvalCallback, RiskPPO, evaluate_risk, make_batched_env
 from tests.helpers import Batches, Crashes, Scripted, every_algorithm, every_episodic, small, weights
 
 
@@ -143,6 +146,30 @@ def test_callbacks_see_each_lane_as_a_run_of_episodes(n_envs):
 
     model = small(RiskPPO, make_batched_env("AmericanOption-v0", n_envs), n_episodes=200)
     assert sorted(model.learn(1, watch).rollout_buffer.episode_returns) == sorted(finished)
+
+
+@pytest.mark.parametrize("n_envs", [1, 7])
+def test_skipping_the_quiet_calls_of_periodic_callbacks_changes_nothing(n_envs, monkeypatch):
+    def run(*others):
+        events, n_updates = [], []
+
+        def note(local, _):
+            events.append((model.num_timesteps, local["rewards"].tolist(), local["new_obs"].tolist()))
+            return True
+
+        evaluation = RiskEvalCallback("AmericanOption-v0", None, ConvertCallback(note), 5, eval_freq=130, verbose=0)
+        timer = EveryNTimesteps(777, ConvertCallback(note))
+        monkeypatch.setattr(
+            timer, "update_locals", lambda new: n_updates.append(BaseCallback.update_locals(timer, new))
+        )
+        model = small(RiskPPO, make_batched_env("AmericanOption-v0", n_envs), n_episodes=100)
+        model.learn(4000, [evaluation, timer, *others])
+        return (events, evaluation.n_calls, timer.n_calls, model.num_timesteps), len(n_updates)
+
+    (skipping, few), (stepping, many) = run(), run(ConvertCallback(lambda *_: True))
+    assert skipping == stepping
+    assert len(skipping[0]) > 8
+    assert few < many / 4
 
 
 @pytest.mark.filterwarnings("ignore:Training stopped")

@@ -8,6 +8,7 @@ import pandas as pd
 
 from sb3_risk_envs.allocation import Allocation
 from sb3_risk_envs.checks import check_choice, check_number
+from sb3_risk_envs.dynamics import checked_actions
 
 
 def backtest(
@@ -25,12 +26,12 @@ def backtest(
     market, rows = _allocation_of(env), _allocation_of(env).rows(period)
     if not rows:
         raise ValueError(f"The {period} period has no steps: change split")
-    state, steps = market.start_at(np.array([rows.start])), []
+    state, action_space, steps = market.start_at(np.array([rows.start])), market.action_space, []
     for _ in rows:
         if state["time"][0] == market.horizon:
             state["time"][0] = state["log_growth"][0] = 0
         action = _act(policy, market.observe(state)[0], deterministic)
-        weights = market.weights_of(market.checked(action, 1))
+        weights = market.weights_of(checked_actions(action, action_space, 1))
         steps.append(np.concatenate([weights[0], *market.trade(state, weights)]))
 
     history = np.array(steps)

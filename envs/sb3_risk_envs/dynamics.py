@@ -1,5 +1,6 @@
 """What an environment is here: rules over arrays, with one row per episode in progress."""
 
+import math
 from abc import ABC, abstractmethod
 
 import numpy as np
@@ -41,16 +42,16 @@ class Dynamics(ABC):
         if lanes.any():
             put(state, lanes, self.start(int(lanes.sum()), rng))
 
-    def checked(self, actions: object, n_lanes: int) -> np.ndarray:
-        """A caller's actions as an array with one row per lane. Continuous ones are clipped to their bounds."""
-        space, array = self.action_space, np.asarray(actions)
-        shape = (n_lanes, *(space.shape or ()))
-        if array.size == np.prod(shape):
-            if isinstance(space, spaces.Box) and np.isfinite(array).all():
-                return array.reshape(shape).clip(space.low, space.high)
-            if isinstance(space, spaces.Discrete) and ((array >= 0) & (array < space.n) & (array % 1 == 0)).all():
-                return array.reshape(shape)
-        raise ValueError(f"Expected {n_lanes} action(s) in {space}, got {actions!r}")
+
+def checked_actions(actions: object, space: spaces.Space, n_lanes: int) -> np.ndarray:
+    """A caller's actions as an array with one row per lane. Continuous ones are clipped to their bounds."""
+    array, shape = np.asarray(actions), (n_lanes, *(space.shape or ()))
+    if array.size == math.prod(shape):
+        if isinstance(space, spaces.Box) and np.isfinite(array).all():
+            return np.minimum(np.maximum(array.reshape(shape), space.low), space.high)
+        if isinstance(space, spaces.Discrete) and all(each in range(space.n) for each in set(array.ravel().tolist())):
+            return array.reshape(shape)
+    raise ValueError(f"Expected {n_lanes} action(s) in {space}, got {actions!r}")
 
 
 def take(state: State, lanes: np.ndarray) -> State:

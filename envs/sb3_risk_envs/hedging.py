@@ -115,7 +115,7 @@ class Hedging(Dynamics):
             state["holding"] - state["delta"],
             state["pnl"] / self.initial_price,
         ]
-        return np.stack(columns, axis=1, dtype=np.float32)
+        return np.array(columns, np.float32).T.copy()
 
     def no_hedge(self, observations: np.ndarray) -> np.ndarray:
         return np.zeros_like(observations[..., :1])

@@ -13,6 +13,9 @@ try:
 except (DependencyNotInstalled, ImportError) as error:
     raise DependencyNotInstalled('RiskyLunarLander-v0 needs Box2D: pip install "gymnasium[box2d]"') from error
 
+# A particle fades in seven frames, and a step makes at most two.
+VISIBLE_PARTICLES = 14
+
 
 class RiskyLunarLander(LunarLander):
     """`LunarLander-v3`, plus a reward of `noise_std`·N(0, 1) on coming to rest right of the centre.
@@ -28,6 +31,9 @@ class RiskyLunarLander(LunarLander):
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = super().step(action)
+        # Only `render` removes exhaust particles, so between renders they would pile up and slow the physics.
+        while len(self.particles) > VISIBLE_PARTICLES:
+            self.world.DestroyBody(self.particles.pop(0))
         # The same test by which LunarLander pays its 100 for coming to rest.
         landed, right = terminated and not self.lander.awake, observation[0] > 0  # type: ignore[union-attr]
         if landed and right:

@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from sb3_risk_envs.checks import check_count
-from sb3_risk_envs.dynamics import Dynamics, put, take
+from sb3_risk_envs.dynamics import Dynamics, checked_actions, put, take
 
 
 class ArrayEnv(gym.Env):
@@ -29,7 +29,7 @@ class ArrayEnv(gym.Env):
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
         if not self._running:
             raise gym.error.ResetNeeded("No episode is in progress: call reset() first")
-        rewards, ended = self.dynamics.step(self.state, self.dynamics.checked(action, 1), self.np_random)
+        rewards, ended = self.dynamics.step(self.state, checked_actions(action, self.action_space, 1), self.np_random)
         self._running = not ended[0]
         return self.dynamics.observe(self.state)[0], float(rewards[0]), bool(ended[0]), False, {}
 
@@ -57,7 +57,7 @@ class ArrayVectorEnv(VectorEnv):
         return self.dynamics.observe(self.state), {}
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict]:
-        actions = self.dynamics.checked(actions, self.num_envs)
+        actions = checked_actions(actions, self.single_action_space, self.num_envs)
         live = ~self._ended
         rewards, ended = np.zeros(self.num_envs), np.zeros(self.num_envs, bool)
         if live.any():

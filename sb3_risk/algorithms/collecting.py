@@ -15,8 +15,9 @@ from sb3_risk.actor import make_actor
 from sb3_risk.algorithms.base import OnPolicyBase
 from sb3_risk.batched_env import array_dynamics
 from sb3_risk.buffer import EpisodeBuffer
-from sb3_risk.callback_support import replay, watches_steps
+from sb3_risk.callback_support import watches_steps
 from sb3_risk.play import IDLE, Choice, Rows, play_arrays, play_vec_env
+from sb3_risk.replay import Replay
 from sb3_risk_envs.checks import check_count
 from sb3_risk_envs.dynamics import MAX_HORIZON, Dynamics
 
@@ -145,12 +146,7 @@ class EpisodeCollector(OnPolicyBase):
         if not watched:
             self.num_timesteps += buffer.pos
             return True
-        for n_live, step_locals in replay(buffer, np.concatenate(finals), self.n_envs, elapsed):
-            self.num_timesteps += n_live
-            callback.update_locals(step_locals)
-            if not callback.on_step():
-                return False
-        return True
+        return Replay(buffer, np.concatenate(finals), self.n_envs, elapsed).show(callback)
 
     def _collect_vec_env(self, env: VecEnv, callback: BaseCallback) -> bool:
         buffer, self.collecting = self.rollout_buffer, True
