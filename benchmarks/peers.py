@@ -9,8 +9,19 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnvWrapper
 
 from benchmarks.scoring import exact_distribution
-from sb3_risk import make_batched_env
+from sb3_risk.measures import CVaR, MeanGini, MeanVariance
 from sb3_risk_envs import AmericanOption, Portfolio
+
+# The best of eleven settings for each objective, on six seeds of their own.
+RESHAPED = {
+    "n_steps": 32,
+    "batch_size": 1024,
+    "n_epochs": 4,
+    "learning_rate": 1e-2,
+    "gae_lambda": 0.5,
+    "ent_coef": 0.01,
+}
+TUNED = {MeanVariance: {"learning_rate": 5e-3}, MeanGini: {"ent_coef": 0.003}, CVaR: {"gae_lambda": 0.8}}
 
 
 def rejax_seconds(n_steps, seed):
@@ -87,9 +98,9 @@ class Reshaped(VecEnvWrapper):
         self.curve = returns, (1 - risk_weight) * parts[0] + risk_weight * parts[1]
 
 
-def reshaped_ppo_seconds(risk, target, seed, most_steps=1_000_000, warmup_steps=60_000, **settings):
-    """Training seconds until SB3's PPO on u(R) first reaches `target` on the option, or infinity."""
-    env = Reshaped(make_batched_env("AmericanOption-v0", 128), risk)
+def reshaped_ppo_seconds(options, risk, target, seed, most_steps=1_000_000, warmup_steps=60_000):
+    """Training seconds until SB3's PPO on u(R) first reaches `target` on a `VecEnv` of options, or infinity."""
+    env = Reshaped(options, risk)
 
     class Watch(BaseCallback):
         seconds, reached = 0.0, False
@@ -106,15 +117,8 @@ def reshaped_ppo_seconds(risk, target, seed, most_steps=1_000_000, warmup_steps=
         def _on_rollout_end(self):
             env.refit(min(1, self.num_timesteps / warmup_steps))
 
-    tuned = {
-        "n_steps": 32,
-        "batch_size": 1024,
-        "n_epochs": 4,
-        "learning_rate": 1e-2,
-        "gae_lambda": 0.5,
-        "ent_coef": 0.01,
-    }
-    model = PPO("MlpPolicy", env, gamma=1, seed=seed, policy_kwargs={"activation_fn": th.nn.ReLU}, **tuned | settings)
+    settings = RESHAPED | TUNED[type(risk)]
+    model = PPO("MlpPolicy", env, gamma=1, seed=seed, policy_kwargs={"activation_fn": th.nn.ReLU}, **settings)
     start, watch = time.perf_counter(), Watch()
     model.learn(most_steps, watch)
     return watch.elapsed if watch.reached else np.inf

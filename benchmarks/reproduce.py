@@ -37,7 +37,7 @@ class Budget:
 
 FULL = {
     "markets": Budget((0.01, 0.03, 0.1, 0.3, 1.0, 3.0), 3, 500_000, 10, 500_000),
-    "lander": Budget((5e-4, 1.5e-3, 5e-3, 1.5e-2), 1, 300_000, 3, 2_000_000),
+    "lander": Budget((1.5e-3, 5e-3, 1.5e-2, 5e-2), 1, 300_000, 3, 2_000_000),
 }
 QUICK = {"markets": Budget((0.03, 0.3), 1, 5000, 2, 5000), "lander": Budget((5e-3,), 1, 1000, 2, 1000)}
 MARKETS = {"Portfolio-v0": {"observe_progress": False}, "AmericanOption-v0": {}}

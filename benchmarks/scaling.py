@@ -11,10 +11,12 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import torch as th
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecNormalize
 
 import sb3_risk
 from benchmarks.speed import rate, seconds
-from sb3_risk import RiskPPO, evaluate_risk, measures
+from sb3_risk import RiskEvalCallback, RiskPPO, evaluate_risk, make_batched_env, measures
 from sb3_risk_envs import load_prices
 
 PEAK_MEMORY = """
@@ -23,6 +25,16 @@ env, risk = gymnasium.make("Portfolio-v0", horizon={}), sb3_risk.measures.CVaR(0
 sb3_risk.RiskPPO("MlpPolicy", env, risk=risk, n_episodes={}).learn({})
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
+
+
+class KeptSteps(BaseCallback):
+    count = 0
+
+    def _on_step(self):
+        return True
+
+    def _on_rollout_end(self):
+        self.count += self.model.rollout_buffer.pos
 
 
 def random_prices(n_assets):
@@ -35,10 +47,47 @@ def measure_times():
     for measure in [*(getattr(measures, name)() for name in names), measures.Spectral(th.sqrt)]:
         samples = {size: np.random.default_rng(0).normal(size=size) for size in (10, 1000, 1_000_000)}
         times = {
-            size: 1e3 * min(seconds(partial(measure.influence, sample)) for _ in range(3))
+            f"{label} of {size:,}": 1e3 * min(seconds(partial(function, sample)) for _ in range(3))
+            for label, function in [("value", measure), ("influence", measure.influence)]
             for size, sample in samples.items()
         }
         yield type(measure).__name__, times
+
+
+def env_costs():
+    def step_seconds(step, actions):
+        return seconds(lambda: [step(action) for action in actions]) / len(actions)
+
+    for env_id in ("Portfolio-v0", "AmericanOption-v0", "Hedging-v0", "Allocation-v0"):
+        kwargs = {"prices": random_prices(20)} if env_id == "Allocation-v0" else {}
+        costs = {}
+        for n_envs in (1, 512):
+            env = make_batched_env(env_id, n_envs, kwargs)
+            env.reset()
+            actions = np.array([env.action_space.sample() for _ in range(n_envs)])
+            costs[f"{n_envs} lanes"] = 1e6 * step_seconds(env.step, [actions] * 1000) / n_envs
+        yield env_id, costs
+
+
+def callback_rates():
+    callbacks = {
+        "none": None,
+        "RiskEvalCallback": RiskEvalCallback("Portfolio-v0", eval_freq=200_000, verbose=0),
+        "a function of each step": lambda *_: True,
+    }
+    for label, callback in callbacks.items():
+        yield label, {"thousand steps a second": rate(RiskPPO("MlpPolicy", "Portfolio-v0"), 2_000_000, callback) / 1e3}
+
+
+def uneven_plain_envs():
+    for label, wrap in [("bare", lambda env: env), ("under VecNormalize", VecNormalize)]:
+        for n_envs in (1, 8, 64):
+            model, kept = RiskPPO("MlpPolicy", wrap(make_batched_env("RiskyLunarLander-v0", n_envs))), KeptSteps()
+            elapsed = seconds(partial(model.learn, 60_000, kept))
+            yield (
+                f"{n_envs}, {label}",
+                {"share kept": kept.count / model.num_timesteps, "kept a second": kept.count / elapsed},
+            )
 
 
 def algorithm_rates():
@@ -86,8 +135,11 @@ def peak_memory():
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     for heading, rows in {
-        "Influence, in ms, by the number of returns": measure_times(),
+        "Measures, in ms, by the number of returns": measure_times(),
+        "A step of make_batched_env, in µs a lane": env_costs(),
         "Training, in thousands of steps a second": algorithm_rates(),
+        "RiskPPO with a callback": callback_rates(),
+        "Steps of the lander, by the number of envs": uneven_plain_envs(),
         "Per-step algorithms, in steps a second": per_step_rates(),
         "Allocation": allocation_costs(),
         "Peak memory": peak_memory(),

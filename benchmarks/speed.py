@@ -4,15 +4,12 @@ Each race runs several rounds, and prints the median ratio with its range. Run i
 """
 
 import argparse
-import os
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import contextmanager
 from functools import partial
 
-import gymnasium as gym
 import numpy as np
 import torch as th
 from stable_baselines3 import PPO
@@ -21,7 +18,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks import peers
 from benchmarks.scoring import exact_distribution
-from sb3_risk import R2PG, RiskPPO, evaluate_risk, frontier, make_batched_env
+from sb3_risk import R2PG, RiskPPO, evaluate_risk, make_batched_env
 from sb3_risk.measures import CVaR, MeanGini, MeanVariance
 from sb3_risk_envs import AmericanOption, ExactOption
 
@@ -36,8 +33,8 @@ def seconds(job):
     return time.perf_counter() - start
 
 
-def rate(model, n_steps=None):
-    elapsed = seconds(lambda: model.learn(n_steps))
+def rate(model, n_steps=None, callback=None):
+    elapsed = seconds(lambda: model.learn(n_steps, callback))
     return model.num_timesteps / elapsed
 
 
@@ -70,31 +67,43 @@ def throughput(seed):
     yield "RiskPPO / Rejax once compiled, steps/s", ours, STEPS / running
 
 
+def fourth_of_five(seconds_of_seed, seeds):
+    """The time by which four seeds are there. It gives up at the second that never is."""
+    times = []
+    for seed in seeds:
+        times.append(seconds_of_seed(seed))
+        if times.count(np.inf) == 2:
+            return np.inf
+    return sorted(times)[3]
+
+
 def time_to_optimum(seed):
     """Our schedules span the budget, so we search for the least budget. The peer stops when it first gets there."""
-    exact, seeds = ExactOption(AmericanOption()), [seed + offset for offset in range(0, 1000, 200)]
-    cases = {
+    exact, seeds = ExactOption(AmericanOption()), range(seed, seed + 1000, 200)
+    optima = {
         MeanVariance(5): exact.best_mean_variance(5),
         MeanGini(1): exact.best_mean_gini(1),
         CVaR(0.25): exact.best_cvar(0.25),
     }
-    for risk, optimum in cases.items():
-        for budget in 100_000 * 2 ** np.arange(0, 5, 0.5):
-            times = []
-            for each in seeds:
-                model = RiskPPO("MlpPolicy", "AmericanOption-v0", risk=risk, seed=each)
-                elapsed = seconds(partial(model.learn, budget))
-                times.append(
-                    elapsed if risk(*exact_distribution(model, AmericanOption())) >= 0.98 * optimum else np.inf
-                )
-                if times.count(np.inf) == 2:
-                    break
-            else:
-                break
-        ours = sorted([*times, np.inf, np.inf])[3]
+
+    def our_seconds(risk, budget, seed):
+        model = RiskPPO("MlpPolicy", "AmericanOption-v0", risk=risk, seed=seed)
+        elapsed = seconds(partial(model.learn, budget))
+        return elapsed if risk(*exact_distribution(model, AmericanOption())) >= 0.98 * optima[risk] else np.inf
+
+    def their_seconds(risk, make, seed):
+        # One thread is the faster for SB3 at this size.
         with torch_threads(1):
-            theirs = sorted(peers.reshaped_ppo_seconds(risk, 0.98 * optimum, each) for each in seeds)[3]
-        yield f"SB3 on u(R) / RiskPPO, seconds to 98% of {risk}", theirs, ours
+            return peers.reshaped_ppo_seconds(make("AmericanOption-v0", 128), risk, 0.98 * optima[risk], seed)
+
+    for risk in optima:
+        tries = (
+            fourth_of_five(partial(our_seconds, risk, budget), seeds) for budget in 50_000 * 2 ** np.arange(0, 6, 0.5)
+        )
+        ours = next(filter(np.isfinite, tries), np.inf)
+        for label, make in [("128 envs", make_vec_env), ("our batched env", make_batched_env)]:
+            theirs = fourth_of_five(partial(their_seconds, risk, make), seeds)
+            yield f"SB3 on {label} / RiskPPO, seconds to 98% of {risk}", theirs, ours
 
 
 def plain_env(seed):
@@ -127,17 +136,25 @@ def busy_core(seed):
         yield f"{type(model).__name__} with a core taken / idle, seconds", busy, idle
 
 
-def parallel_frontier(seed):
-    def sweep(n_jobs):
-        with tempfile.TemporaryDirectory() as folder:
-            levels = [MeanVariance(aversion) for aversion in (0, 1, 5)]
-            frontier(gym.make("AmericanOption-v0"), levels, seeds=[seed, seed + 500], directory=folder, n_jobs=n_jobs)
+FRONTIER = """
+import os, tempfile, time
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:{n_cores}])
+from sb3_risk import frontier, measures
+levels = [measures.MeanVariance(aversion) for aversion in (0, 1, 2, 5)]
+with tempfile.TemporaryDirectory() as folder:
+    start = time.perf_counter()
+    frontier("AmericanOption-v0", levels, seeds=range({seed}, {seed} + 3), directory=folder)
+    print(time.perf_counter() - start)
+"""
 
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cores)})
-    one = seconds(lambda: sweep(1))
-    os.sched_setaffinity(0, cores)
-    yield "frontier on one core / two, seconds", one, seconds(lambda: sweep(2))
+
+def parallel_frontier(seed):
+    """Each in a new process, so that starting the workers counts."""
+    scripts = (FRONTIER.format(n_cores=n_cores, seed=seed) for n_cores in (1, 2))
+    yield (
+        "frontier on one core / two, seconds",
+        *(float(subprocess.check_output([sys.executable, "-c", script])) for script in scripts),
+    )
 
 
 RACES = [title, throughput, time_to_optimum, plain_env, evaluation, busy_core, parallel_frontier]

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_risk.env_setup import reward_normalizer
 from sb3_risk.gymnasium_vector import GymnasiumVecEnv
@@ -76,6 +77,30 @@ def play_arrays(
     )
 
 
+def rests_idle_lanes(env: VecEnv) -> bool:
+    """Whether a lane can be left unstepped. A wrapper, such as `VecNormalize`, would take that for a real step."""
+    return type(env) is DummyVecEnv
+
+
+class _Resting(NamedTuple):
+    """Stands in for an env that waits at the start of an episode."""
+
+    observation: Any
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        return self.observation, 0.0, False, False, {}
+
+
+def _step_around(env: Any, resting: dict[int, _Resting], actions: np.ndarray) -> VecEnvStepReturn:
+    if not resting:
+        return env.step(actions)
+    lanes, env.envs = env.envs, [resting.get(index, lane) for index, lane in enumerate(env.envs)]
+    try:
+        return env.step(actions)
+    finally:
+        env.envs = lanes
+
+
 def play_vec_env(
     env: VecEnv,
     act: Callable[[Rows], Choice],
@@ -90,11 +115,12 @@ def play_vec_env(
     n_envs, space, normalizer, base = env.num_envs, env.action_space, reward_normalizer(env), env.unwrapped
     episodes = np.where(np.arange(n_envs) < n_episodes, np.arange(n_envs), IDLE)
     clock, started, deadline = 0, np.zeros(n_envs, int), max_episode_steps
+    resting: dict[int, _Resting] = {}
     while True:
         # A VecEnv may write its next observations into the same array.
         observations = each_array(np.array, observations)
         choice = act(observations)
-        new_observations, rewards, dones, infos = env.step(clip_actions(choice.actions, space))
+        new_observations, rewards, dones, infos = _step_around(env, resting, clip_actions(choice.actions, space))
         real_rewards = np.array(rewards if normalizer is None else normalizer.get_original_reward(), np.float64)
         counted = np.where(base.resetting, IDLE, episodes) if isinstance(base, GymnasiumVecEnv) else episodes
         yield Step(counted, observations, choice, real_rewards, dones, new_observations, infos)
@@ -105,7 +131,11 @@ def play_vec_env(
             episodes[episodes >= n_episodes] = IDLE
             if episodes.max() == IDLE:
                 return
-            started[np.flatnonzero(dones)] = clock
+            ended = np.flatnonzero(dones)
+            started[ended] = clock
+            if rests_idle_lanes(env):
+                idle = ended[episodes[ended] == IDLE].tolist()
+                resting |= {lane: _Resting(select(observations, lane)) for lane in idle}
         if clock >= deadline and clock >= (deadline := started[episodes != IDLE].min() + max_episode_steps):
             raise ValueError(
                 f"An episode has not ended after {max_episode_steps:,} steps, and risk is measured on whole episodes. "

@@ -35,6 +35,15 @@ def test_short_episodes_are_not_favoured(algorithm, batch):
     assert set(np.concatenate(batches.lengths)) == {1, 20}
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_timesteps_are_the_steps_taken_and_a_bare_env_wastes_none(wrapped):
+    env, batches = make_vec_env(Crashes, 8), Batches()
+    model = small(RiskPPO, VecNormalize(env) if wrapped else env).learn(3000, batches)
+    assert model.num_timesteps == sum(env.env_method("get_total_steps"))
+    assert set(lengths := np.concatenate(batches.lengths)) == {1, 20}
+    assert lengths.sum() < model.num_timesteps if wrapped else lengths.sum() == model.num_timesteps
+
+
 @pytest.mark.parametrize("env", [lambda: make_vec_env(Crashes, 4), lambda: make_batched_env("AmericanOption-v0", 4)])
 def test_n_steps_is_a_floor(env):
     batches = Batches()

@@ -37,8 +37,11 @@ class RiskMeasure(ABC):
 
     def __call__(self, returns: ArrayLike, weights: ArrayLike | None = None) -> float:
         """ρ of a sample. `weights` need not sum to 1."""
-        values, probabilities, _ = _distribution(returns, weights)
-        return float(self.evaluate(values, probabilities))
+        if weights is None:
+            # A plain sort is several times faster than one that tracks where each return went.
+            values, counts = np.unique(_checked(returns), return_counts=True)
+            return float(self.evaluate(th.from_numpy(values), th.from_numpy(counts / counts.sum())))
+        return float(self.evaluate(*_distribution(returns, weights)[:2]))
 
     def influence(self, returns: ArrayLike, weights: ArrayLike | None = None) -> np.ndarray:
         """u(R) for each return: the gain in ρ from more probability on it, up to a constant. ∇ρ = E[u(R)·Σ∇log π]."""
@@ -61,13 +64,18 @@ def check_objective(risk: object) -> None:
         raise ValueError(f"{risk} is a spread, so maximising it would seek risk. Use it in a Limit, or use MeanStd.")
 
 
-def _distribution(returns: ArrayLike, weights: ArrayLike | None) -> tuple[th.Tensor, th.Tensor, np.ndarray]:
-    """The distinct returns, their probabilities, and where each return stands among them."""
+def _checked(returns: ArrayLike) -> np.ndarray:
     sample = np.asarray(returns, np.float64)
     if sample.ndim != 1 or sample.size == 0:
         raise ValueError(f"returns must be a non-empty 1-D sequence, got shape {sample.shape}")
     if not np.isfinite(sample).all():
         raise ValueError("returns must be finite, but hold NaN or infinity")
+    return sample
+
+
+def _distribution(returns: ArrayLike, weights: ArrayLike | None) -> tuple[th.Tensor, th.Tensor, np.ndarray]:
+    """The distinct returns, their probabilities, and where each return stands among them."""
+    sample = _checked(returns)
     mass = None if weights is None else np.asarray(weights, np.float64)
     if mass is not None and not (mass.shape == sample.shape and (mass >= 0).all() and 0 < mass.sum() < np.inf):
         raise ValueError("weights must be one finite, non-negative number per return, and not all zero")
