@@ -11,7 +11,6 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import torch as th
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecNormalize
 
 import sb3_risk
@@ -25,16 +24,6 @@ env, risk = gymnasium.make("Portfolio-v0", horizon={}), sb3_risk.measures.CVaR(0
 sb3_risk.RiskPPO("MlpPolicy", env, risk=risk, n_episodes={}).learn({})
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
-
-
-class KeptSteps(BaseCallback):
-    count = 0
-
-    def _on_step(self):
-        return True
-
-    def _on_rollout_end(self):
-        self.count += self.model.rollout_buffer.pos
 
 
 def random_prices(n_assets):
@@ -79,15 +68,22 @@ def callback_rates():
         yield label, {"thousand steps a second": rate(RiskPPO("MlpPolicy", "Portfolio-v0"), 2_000_000, callback) / 1e3}
 
 
+class CountingRiskPPO(RiskPPO):
+    """Counts the steps that it learns from. A callback would keep finished lanes from resting."""
+
+    n_kept = 0
+
+    def train(self):
+        self.n_kept += self.rollout_buffer.pos
+        super().train()
+
+
 def uneven_plain_envs():
     for label, wrap in [("bare", lambda env: env), ("under VecNormalize", VecNormalize)]:
         for n_envs in (1, 8, 64):
-            model, kept = RiskPPO("MlpPolicy", wrap(make_batched_env("RiskyLunarLander-v0", n_envs))), KeptSteps()
-            elapsed = seconds(partial(model.learn, 60_000, kept))
-            yield (
-                f"{n_envs}, {label}",
-                {"share kept": kept.count / model.num_timesteps, "kept a second": kept.count / elapsed},
-            )
+            model = CountingRiskPPO("MlpPolicy", wrap(make_batched_env("RiskyLunarLander-v0", n_envs)))
+            steps_a_second, share = rate(model, 60_000), model.n_kept / model.num_timesteps
+            yield f"{n_envs}, {label}", {"share kept": share, "kept a second": share * steps_a_second}
 
 
 def algorithm_rates():

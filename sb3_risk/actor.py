@@ -24,7 +24,7 @@ from sb3_risk.policies import ScaledGaussianPolicy, centre_and_half_range, numpy
 CPU = th.device("cpu")
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
-OUT_OF_BOUNDS_COST = 30
+OUT_OF_BOUNDS_COST = 300
 
 
 class Scores(NamedTuple):
@@ -108,23 +108,23 @@ class _StockActor(Actor):
         self._numpy_features = numpy_features(policy)
 
     def take_batch(self, buffer: EpisodeBuffer) -> None:
-        def features_at(steps: Steps) -> th.Tensor:
-            return self._features(buffer.tensors(buffer.observations, steps))
-
         super().take_batch(buffer)
-        self._passes = Passes(self._layers, self.policy.pi_features_extractor, features_at, buffer.pos)
+        # Holding `self` here would make a cycle, and keep each batch's features until the garbage collector came.
+        policy = self.policy
+
+        def features_at(steps: Steps) -> th.Tensor:
+            return _features(policy, buffer.tensors(buffer.observations, steps))
+
+        self._passes = Passes(self._layers, policy.pi_features_extractor, features_at, buffer.pos)
 
     def n_rows(self, n_steps: int) -> int:
         return self._passes.n_rows(n_steps)
-
-    def _features(self, observations: Rows) -> th.Tensor:
-        return BaseModel.extract_features(self.policy, observations, self.policy.pi_features_extractor)
 
     def _outputs(self, observations: Rows) -> np.ndarray:
         if self._numpy_features:
             return self._layers.predict(self._numpy_features(observations))
         with th.no_grad():
-            return self._layers.predict(self._features(obs_as_tensor(observations, CPU)).numpy())
+            return self._layers.predict(_features(self.policy, obs_as_tensor(observations, CPU)).numpy())
 
 
 class CategoricalActor(_StockActor):
@@ -191,3 +191,7 @@ def make_actor(policy: Any) -> Actor:
         if stock and isinstance(policy.action_space, spaces.Discrete):
             return CategoricalActor(policy)
     return Actor(policy)
+
+
+def _features(policy: Any, observations: Rows) -> th.Tensor:
+    return BaseModel.extract_features(policy, observations, policy.pi_features_extractor)

@@ -20,6 +20,8 @@ from sb3_risk.env_setup import share_an_env
 
 #: The callbacks that act only on every n-th call, and the attribute that holds n.
 PERIODIC: dict[type, str] = {CheckpointCallback: "save_freq", EvalCallback: "eval_freq"}
+#: Those that act only once enough timesteps have passed.
+TIMERS = (EveryNTimesteps, LogEveryNTimesteps)
 
 
 class BatchProgressBar(ProgressBarCallback):
@@ -46,19 +48,26 @@ def watches_steps(callback: BaseCallback) -> bool:
     return quiet_calls(callback, n_envs=1) < math.inf
 
 
+def reads_steps(callback: Any) -> bool:
+    """Whether it might look at what happens on any step. A subclass of one that we know could do anything."""
+    kind = type(callback)
+    if kind is CallbackList:
+        return any(map(reads_steps, callback.callbacks))
+    if kind is ConvertCallback:
+        return callback.callback is not None
+    return kind not in (*PERIODIC, *TIMERS, BatchProgressBar)
+
+
 def quiet_calls(callback: Any, n_envs: int) -> float:
-    """How many of the next calls are sure to do nothing but be counted. A subclass could do anything on any call."""
+    """How many of the next calls are sure to do nothing but be counted."""
     kind = type(callback)
     if kind is CallbackList:
         return min((quiet_calls(child, n_envs) for child in callback.callbacks), default=math.inf)
-    if kind is BatchProgressBar or (kind is ConvertCallback and not callback.callback):
-        return math.inf
-    if kind in (EveryNTimesteps, LogEveryNTimesteps):
+    if kind in TIMERS:
         return max(0, (callback.last_time_trigger + callback.n_steps - callback.model.num_timesteps - 1) // n_envs)
-    period = getattr(callback, PERIODIC[kind]) if kind in PERIODIC else 1
-    if period <= 0:
-        return math.inf
-    return -(callback.n_calls + 1) % period if period % 1 == 0 else 0
+    if kind in PERIODIC and (period := getattr(callback, PERIODIC[kind])) > 0:
+        return -(callback.n_calls + 1) % period if period % 1 == 0 else 0
+    return 0 if reads_steps(callback) else math.inf
 
 
 def count_calls(callback: BaseCallback, n_calls: int) -> None:

@@ -89,9 +89,10 @@ def target_kl(action_space: spaces.Space) -> float | None:
     return 0.03 if isinstance(action_space, spaces.Box) else None
 
 
-def learning_rate_decay(progress: float, twinned: bool) -> float:
-    """Under the wide clip, it is the learning rate that keeps steps in proportion to the narrowing noise."""
-    return (1 - progress) * (math.exp(-log_std_drop(progress, twinned) / 2) if twinned else 1)
+def learning_rate_decay(progress: float, action_space: spaces.Space, twinned: bool) -> float:
+    """A Gaussian's steps shrink with its noise. Otherwise its mean would wander by chance as its signal faded."""
+    narrowing = log_std_drop(progress, twinned) if isinstance(action_space, spaces.Box) else 0
+    return (1 - progress) * math.exp(-narrowing / 2)
 
 
 def critic_learning_rate(progress: float, pace: Pace) -> float:
@@ -100,4 +101,4 @@ def critic_learning_rate(progress: float, pace: Pace) -> float:
 
 def log_std_drop(progress: float, twinned: bool) -> float:
     """How far below its start a Gaussian's `log_std` is capped. Without twins the signal fades with it, so it waits."""
-    return 3.0 * progress if twinned else 3.5 * progress**2
+    return 3.0 * progress if twinned else 3.5 * progress**4

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage, unwrap_v
 from sb3_risk.algorithms.collecting import EpisodeCollector
 from sb3_risk.batched_env import array_dynamics
 from sb3_risk.env_setup import AnyEnv, as_vec_env, check_real_rewards, share_an_env
-from sb3_risk.play import Step, check_finite, play_arrays, play_vec_env
+from sb3_risk.play import Step, can_rest_lanes, check_finite, play_arrays, play_vec_env
 from sb3_risk.player import ModelPlayer, Player
 from sb3_risk.report import RiskReport
 from sb3_risk.threads import threads_for
@@ -99,7 +99,7 @@ def _steps(
         return
     with _borrowed(env, player.model):
         env.seed(int(rng.integers(2**31)))
-        for step in play_vec_env(env, player, env.reset(), n_episodes, max_episode_steps):
+        for step in play_vec_env(env, player, env.reset(), n_episodes, max_episode_steps, can_rest_lanes(env)):
             player.episode_starts = step.dones
             yield 0, step
 

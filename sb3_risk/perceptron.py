@@ -32,7 +32,12 @@ class Layers:
         outputs = inputs
         for layer in self._layers:
             outputs = layer(outputs)
-        return outputs.detach().cpu().numpy(), lambda grad: outputs.backward(th.from_numpy(grad).to(outputs))
+
+        def backward(grad: np.ndarray) -> None:
+            if outputs.requires_grad:
+                outputs.backward(th.from_numpy(grad).to(outputs))
+
+        return outputs.detach().cpu().numpy(), backward
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
         with th.no_grad():
@@ -51,11 +56,11 @@ class Perceptron(Layers):
         self._tanh = len(layers) > 1 and type(layers[1]) is nn.Tanh
 
     def forward(self, inputs: th.Tensor) -> tuple[np.ndarray, Backward]:
-        layer_inputs = [inputs.detach() if inputs.requires_grad else inputs]
+        layer_inputs = [(inputs.detach() if inputs.requires_grad else inputs).contiguous()]
         for weight, bias in self._tensors[:-1]:
             layer_inputs.append(self._activate(_linear(layer_inputs[-1], weight, bias)))
         outputs = _linear(layer_inputs[-1], *self._tensors[-1]).numpy()
-        return outputs, lambda grad: self._backward(inputs, layer_inputs, th.from_numpy(grad))
+        return outputs, lambda grad: self._backward(inputs, layer_inputs, th.from_numpy(np.asarray(grad, np.float32)))
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
         if len(inputs) > FEW_ROWS:
@@ -98,7 +103,11 @@ def make_layers(layers: Sequence[Any]) -> Layers:
 
 
 def add_gradient(parameter: th.Tensor, gradient: th.Tensor) -> None:
-    if parameter.requires_grad:
+    if not parameter.requires_grad:
+        return
+    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        parameter.backward(gradient)
+    else:
         parameter.grad = gradient.contiguous() if parameter.grad is None else parameter.grad + gradient
 
 

@@ -77,7 +77,7 @@ def play_arrays(
     )
 
 
-def rests_idle_lanes(env: VecEnv) -> bool:
+def can_rest_lanes(env: VecEnv) -> bool:
     """Whether a lane can be left unstepped. A wrapper, such as `VecNormalize`, would take that for a real step."""
     return type(env) is DummyVecEnv
 
@@ -107,10 +107,12 @@ def play_vec_env(
     observations: Rows,
     n_episodes: int,
     max_episode_steps: int = MAX_HORIZON,
+    rest: bool = False,
 ) -> Iterator[Step]:
     """Play from `observations`, where every lane is at an episode's start. Lane i plays episodes i, i + n_envs, …
 
-    A lane that has met its quota idles. Truncation ends an episode, and the rewards are the env's real ones.
+    A lane that has met its quota idles: it plays on uncounted or, with `rest`, is not stepped at all.
+    Truncation ends an episode, and the rewards are the env's real ones.
     """
     n_envs, space, normalizer, base = env.num_envs, env.action_space, reward_normalizer(env), env.unwrapped
     episodes = np.where(np.arange(n_envs) < n_episodes, np.arange(n_envs), IDLE)
@@ -133,7 +135,7 @@ def play_vec_env(
                 return
             ended = np.flatnonzero(dones)
             started[ended] = clock
-            if rests_idle_lanes(env):
+            if rest:
                 idle = ended[episodes[ended] == IDLE].tolist()
                 resting |= {lane: _Resting(select(observations, lane)) for lane in idle}
         if clock >= deadline and clock >= (deadline := started[episodes != IDLE].min() + max_episode_steps):

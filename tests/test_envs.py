@@ -221,3 +221,11 @@ def test_an_action_outside_the_space_is_refused():
     env.reset()
     with pytest.raises(ValueError, match="Discrete"):
         env.step(2)
+
+
+def test_the_landers_exhaust_does_not_pile_up_between_renders():
+    env = gym.make("RiskyLunarLander-v0", render_mode="rgb_array")
+    env.reset(seed=0)
+    for _ in range(40):
+        env.step(2)
+    assert 0 < len(env.unwrapped.particles) < 20

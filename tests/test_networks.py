@@ -15,7 +15,7 @@ from sb3_risk.actor import Actor, make_actor
 from sb3_risk.passes import Passes
 from sb3_risk.perceptron import Layers, Perceptron, make_layers
 from sb3_risk.policies import Standardize
-from tests.helpers import Crashes, Scripted, small
+from tests.helpers import Batches, Crashes, Scripted, small, weights
 
 
 def network_of(activation, width=5):
@@ -82,6 +82,31 @@ def test_lean_steps_match_torchs(settings):
         torchs.step()
     th.testing.assert_close(*(each.state_dict() for each in networks), atol=0, rtol=0)
     th.testing.assert_close(ours.state_dict()["state"], torchs.state_dict()["state"], atol=0, rtol=0)
+
+
+def test_a_weights_hook_changes_its_gradient():
+    model = small(RiskPPO, Scripted(noise=1))
+    before, log_std = model.policy.action_net.weight.clone(), model.policy.log_std.clone()
+    model.policy.action_net.weight.register_hook(lambda gradient: 0 * gradient)
+    model.learn(100)
+    assert th.equal(model.policy.action_net.weight, before)
+    assert not th.equal(model.policy.log_std, log_std)
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ELU])
+def test_a_frozen_network_stays_as_it_is(activation):
+    model = small(RiskPPO, Scripted(noise=1), vf_coef=np.float64(0.5), policy_kwargs={"activation_fn": activation})
+    model.policy.requires_grad_(False).log_std.requires_grad_()
+    before = weights(model)
+    assert (weights(model.learn(100)) != before).sum() == 1
+
+
+def test_a_callback_may_replace_the_weights_storage():
+    class Replace(Batches):
+        def _on_rollout_end(self):
+            self.model.policy.load_from_vector(self.model.policy.parameters_to_vector())
+
+    assert th.equal(*(weights(small(RiskPPO, Scripted(noise=1)).learn(100, each)) for each in (Batches(), Replace())))
 
 
 def test_an_optimizers_hooks_hear_of_every_step():

@@ -35,13 +35,20 @@ def test_short_episodes_are_not_favoured(algorithm, batch):
     assert set(np.concatenate(batches.lengths)) == {1, 20}
 
 
-@pytest.mark.parametrize("wrapped", [False, True])
-def test_timesteps_are_the_steps_taken_and_a_bare_env_wastes_none(wrapped):
-    env, batches = make_vec_env(Crashes, 8), Batches()
-    model = small(RiskPPO, VecNormalize(env) if wrapped else env).learn(3000, batches)
-    assert model.num_timesteps == sum(env.env_method("get_total_steps"))
-    assert set(lengths := np.concatenate(batches.lengths)) == {1, 20}
-    assert lengths.sum() < model.num_timesteps if wrapped else lengths.sum() == model.num_timesteps
+def test_finished_lanes_rest_and_short_episodes_are_still_not_favoured():
+    env = make_vec_env(Crashes, 8)
+    model = small(RiskPPO, env).learn(10_000)
+    lengths = np.concatenate(env.env_method("get_episode_lengths"))
+    assert model.num_timesteps == lengths.sum() == sum(env.env_method("get_total_steps"))
+    assert len(lengths) == model._episode_num
+    assert np.mean(lengths == 1) == pytest.approx(0.2, abs=0.05)
+
+
+@pytest.mark.parametrize(("wrap", "callback"), [(VecNormalize, None), (lambda env: env, lambda *_: True)])
+def test_wrappers_and_users_callbacks_get_a_real_step_from_every_lane(wrap, callback):
+    env = make_vec_env(Crashes, 8)
+    model = small(RiskPPO, wrap(env)).learn(1000, callback)
+    assert env.env_method("get_total_steps") == [model.num_timesteps / 8] * 8
 
 
 @pytest.mark.parametrize("env", [lambda: make_vec_env(Crashes, 4), lambda: make_batched_env("AmericanOption-v0", 4)])

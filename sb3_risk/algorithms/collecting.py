@@ -15,8 +15,8 @@ from sb3_risk.actor import make_actor
 from sb3_risk.algorithms.base import OnPolicyBase
 from sb3_risk.batched_env import array_dynamics
 from sb3_risk.buffer import EpisodeBuffer
-from sb3_risk.callback_support import watches_steps
-from sb3_risk.play import IDLE, Choice, Rows, play_arrays, play_vec_env, rests_idle_lanes
+from sb3_risk.callback_support import reads_steps, watches_steps
+from sb3_risk.play import IDLE, Choice, Rows, can_rest_lanes, play_arrays, play_vec_env
 from sb3_risk.replay import Replay
 from sb3_risk_envs.checks import check_count
 from sb3_risk_envs.dynamics import MAX_HORIZON, Dynamics
@@ -149,13 +149,15 @@ class EpisodeCollector(OnPolicyBase):
         return Replay(buffer, np.concatenate(finals), self.n_envs, elapsed).show(callback)
 
     def _collect_vec_env(self, env: VecEnv, callback: BaseCallback) -> bool:
-        buffer, rests, self.collecting = self.rollout_buffer, rests_idle_lanes(env), True
+        buffer, self.collecting = self.rollout_buffer, True
+        # A callback of the user's may count on a real step, and its info, from every lane on every call.
+        rest = can_rest_lanes(env) and not reads_steps(callback)
         while n_episodes := self._next_round():
             start, self._last_obs = env.reset() if self._last_obs is None else self._last_obs, None
-            for step in play_vec_env(env, self._act, start, n_episodes, self.max_episode_steps):
+            for step in play_vec_env(env, self._act, start, n_episodes, self.max_episode_steps, rest):
                 n_stored = buffer.pos
                 buffer.add_step(step)
-                self.num_timesteps += buffer.pos - n_stored if rests else env.num_envs
+                self.num_timesteps += buffer.pos - n_stored if rest else env.num_envs
                 new_obs, dones, infos = step.new_observations, step.dones, step.infos or []
                 callback.update_locals(
                     {
@@ -173,7 +175,7 @@ class EpisodeCollector(OnPolicyBase):
                     self._update_info_buffer([infos[lane] for lane in ended], dones[ended])
             buffer.end_round(n_episodes)
             # A lane that is in the middle of an episode would carry it over to the next policy.
-            self._last_obs = new_obs if rests or dones.all() else None
+            self._last_obs = new_obs if rest or dones.all() else None
         self.collecting = False
         buffer.finish()
         return True

@@ -13,7 +13,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule, explained_variance, update_learning_rate
 
 from sb3_risk import defaults, optimizers
-from sb3_risk.actor import Scores
+from sb3_risk.actor import Scores, make_actor
 from sb3_risk.algorithms.action_noise import NarrowingNoise
 from sb3_risk.buffer import chunks
 from sb3_risk.critic import Critic, progress_of
@@ -145,6 +145,8 @@ class EpisodicAlgorithm(NarrowingNoise):
         if self._n_updates == 0:
             self._update_scaling()
         self._apply_schedules()
+        # A callback may have replaced the weights that the last actor holds views of.
+        self.actor = make_actor(self.policy)
         self.actor.take_batch(buffer)
         targets = self._set_advantages(utilities)
 
@@ -169,7 +171,8 @@ class EpisodicAlgorithm(NarrowingNoise):
     def _apply_schedules(self) -> None:
         progress, pace = self._run_progress, self._pace()
         if self.learning_rate is None:
-            learning_rate = pace.learning_rate * defaults.learning_rate_decay(progress, self.rollout_buffer.twinned)
+            decay = defaults.learning_rate_decay(progress, self.action_space, self.rollout_buffer.twinned)
+            learning_rate = pace.learning_rate * decay
         else:
             learning_rate = self.lr_schedule(self._current_progress_remaining)
         update_learning_rate(self.policy.optimizer, learning_rate)

@@ -20,6 +20,7 @@ from sb3_risk_envs.checks import check_count, check_number
 RECENT_EPISODES = 4096
 RECENT_BATCHES = 7
 CLOSING_SHARE = 0.1
+LARGEST_LOG_RATIO = 20
 
 PROPORTIONAL_GAIN = 15
 INTEGRAL_GAIN = 80
@@ -100,12 +101,12 @@ class RiskPPO(EpisodicAlgorithm):
         with self._update(self._utilities(), minibatches):
             for steps in minibatches:
                 scores, advantages = self.actor.score(steps), buffer.advantages[steps]
-                log_ratios = np.minimum(scores.log_probs - buffer.log_probs[steps], 20)
+                log_ratios = np.minimum(scores.log_probs - buffer.log_probs[steps], LARGEST_LOG_RATIO)
                 if target_kl and steps is not minibatches[0] and _kl(log_ratios) > 1.5 * target_kl:
                     break
                 ratios = np.exp(log_ratios)
                 # Where the clip binds, the surrogate is flat. Elsewhere its gradient is ratio·advantage·∇log π.
-                free = (ratios - 1) * np.sign(advantages) < clip_range
+                free = ((ratios - 1) * np.sign(advantages) < clip_range) & (log_ratios < LARGEST_LOG_RATIO)
                 optimizers.zero_grad(self.policy.optimizer)
                 self._add_gradient(scores, ratios * advantages * free, len(steps))
                 self._step()
