@@ -4,32 +4,38 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 
+import joblib
 import torch as th
 from torch import nn
 
 SMALL_NETWORK = 500_000
 
 
+def count_weights(network: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in network.parameters())
+
+
 def is_small(network: nn.Module) -> bool:
     """Whether each operation is too brief to gain from a GPU or from being split across cores."""
     convolves = any(isinstance(layer, nn.Conv2d) for layer in network.modules())
-    return not convolves and sum(parameter.numel() for parameter in network.parameters()) < SMALL_NETWORK
+    return not convolves and count_weights(network) < SMALL_NETWORK
 
 
 @contextmanager
 def threads_for(network: nn.Module | None) -> Iterator[Executor | None]:
-    """Give torch one thread, unless the network is large. Its threads wait by spinning, so one busy core stalls all.
+    """Give torch one thread or, for a large network, all cores but one. Its threads spin, so a busy core stalls all.
 
-    Yields a helper thread for independent work, which waits by sleeping, unless the user had limited torch to one.
+    Where that takes it down to one, this yields a helper thread for independent work, which waits by sleeping.
     """
     allowed = th.get_num_threads()
-    if allowed == 1 or (network is not None and not is_small(network)):
+    n_threads = 1 if network is None or is_small(network) else min(allowed, max(1, joblib.cpu_count() - 1))
+    if n_threads == allowed:
         yield None
         return
-    th.set_num_threads(1)
+    th.set_num_threads(n_threads)
     try:
-        with ThreadPoolExecutor(1, initializer=th.set_num_threads, initargs=(1,)) as helper:
-            yield helper
+        with ThreadPoolExecutor(1, initializer=th.set_num_threads, initargs=(n_threads,)) as helper:
+            yield helper if n_threads == 1 else None
     finally:
         th.set_num_threads(allowed)
 

@@ -1,9 +1,11 @@
 """What every algorithm promises, and whether the defaults learn."""
 
 import math
+import threading
 import warnings
 
 import gymnasium as gym
+import joblib
 import numpy as np
 import pytest
 import torch as th
@@ -25,7 +27,9 @@ from sb3_risk import (
     VecObserveProgress,
     make_batched_env,
 )
+from sb3_risk.critic import Critic
 from sb3_risk.measures import CVaR, Mean, MeanGini, MeanVariance, RiskMeasure, Std
+from sb3_risk.threads import threads_for
 from sb3_risk_envs import AmericanOption, ArrayEnv, ExactOption
 from tests.helpers import EPISODIC, Batches, Scripted, every_algorithm, every_episodic, small, weights
 
@@ -77,12 +81,29 @@ def test_the_same_seed_gives_the_same_weights(algorithm):
     assert not th.equal(first, other)
 
 
-def test_neither_the_helper_thread_nor_a_callback_changes_the_result():
-    alone = weights(small(RiskPPO, "Portfolio-v0").learn(2000))
+def test_neither_the_helper_thread_nor_a_callback_changes_the_result(monkeypatch):
+    threads, fit = set(), Critic.fit
+    monkeypatch.setattr(Critic, "fit", lambda *args: threads.add(threading.get_ident()) or fit(*args))
+    settings = {"n_episodes": 128, "policy_kwargs": {}}
+    alone = weights(small(RiskPPO, "Portfolio-v0", **settings).learn(15_000))
     th.set_num_threads(2)
     try:
-        assert th.equal(alone, weights(small(RiskPPO, "Portfolio-v0").learn(2000, Batches(), progress_bar=True)))
+        helped = small(RiskPPO, "Portfolio-v0", **settings).learn(15_000, Batches(), progress_bar=True)
         assert th.get_num_threads() == 2
+    finally:
+        th.set_num_threads(1)
+    assert len(threads) == 2
+    assert th.equal(alone, weights(helped))
+
+
+@pytest.mark.parametrize(("n_cores", "width", "expected"), [(2, 1000, 1), (4, 1000, 3), (16, 1000, 4), (16, 10, 1)])
+def test_torch_never_gets_every_core(n_cores, width, expected, monkeypatch):
+    monkeypatch.setattr(joblib, "cpu_count", lambda: n_cores)
+    th.set_num_threads(4)
+    try:
+        with threads_for(th.nn.Linear(width, width)):
+            assert th.get_num_threads() == expected
+        assert th.get_num_threads() == 4
     finally:
         th.set_num_threads(1)
 
@@ -226,8 +247,15 @@ def test_progress_wrappers(space):
     np.testing.assert_array_equal(seen, [[2, 3], [3, 6], [0, 0]])
 
 
+@every_algorithm
+def test_a_small_network_stays_off_the_accelerator(algorithm, monkeypatch):
+    # The meta device holds no data, so a model that used it could not train.
+    monkeypatch.setattr("stable_baselines3.common.base_class.get_device", lambda _: th.device("meta"))
+    assert small(algorithm, Scripted()).learn(40).policy.device.type == "cpu"
+
+
 @pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
-@every_episodic
+@every_algorithm
 def test_cuda(algorithm, tmp_path):
     model = small(algorithm, make_batched_env("Hedging-v0", 8), device="cuda").learn(1000)
     model.save(tmp_path / "model")

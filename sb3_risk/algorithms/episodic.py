@@ -20,10 +20,11 @@ from sb3_risk.critic import Critic, progress_of
 from sb3_risk.env_setup import AnyEnv
 from sb3_risk.measures.base import check_objective
 from sb3_risk.policies import update_scaling
-from sb3_risk.threads import alongside
+from sb3_risk.threads import alongside, count_weights, threads_for
 from sb3_risk_envs.checks import check_number
 
-SHARED_ROWS = 1024
+# In rows × weights. A smaller pass spends its time in Python, which only one thread can run at once.
+LEAST_SHARED_WORK = 4_000_000
 
 
 class EpisodicAlgorithm(NarrowingNoise):
@@ -88,8 +89,10 @@ class EpisodicAlgorithm(NarrowingNoise):
         self.lr_schedule = FloatSchedule(self.learning_rate or 0.0)
 
     def _setup_model(self) -> None:
-        super()._setup_model()
-        self.critic = Critic(self.policy)
+        # The rounding of orthogonal weights depends on the number of threads, and a seed's run must not.
+        with threads_for(None):
+            super()._setup_model()
+            self.critic = Critic(self.policy)
         if self.policy.optimizer_class is th.optim.Adam and "optimizer_kwargs" not in self.policy_kwargs:
             arguments = self.policy.optimizer_kwargs
             self.policy.optimizer = th.optim.Adam(
@@ -157,10 +160,8 @@ class EpisodicAlgorithm(NarrowingNoise):
         critic_minibatches = minibatches or buffer.minibatches(
             defaults.minibatch_size(self._vec_env, buffer.mean_length, buffer.pos, 2), self.rng
         )
-        # On few rows the time goes to Python, which only one thread can run at once.
-        with alongside(
-            fit_critic, self._helper if self.actor.n_rows(len(critic_minibatches[0])) >= SHARED_ROWS else None
-        ):
+        work = self.actor.n_rows(len(critic_minibatches[0])) * count_weights(self.critic)
+        with alongside(fit_critic, self._helper if work >= LEAST_SHARED_WORK else None):
             yield
         self._narrow_action_noise()
         self._update_scaling()

@@ -6,6 +6,7 @@
 from typing import Any, Self
 
 import numpy as np
+import torch as th
 from sb3_contrib import TRPO
 from stable_baselines3 import PPO, TD3
 from stable_baselines3.common.buffers import RolloutBuffer
@@ -21,7 +22,7 @@ from sb3_risk.gymnasium_vector import GymnasiumVecEnv
 from sb3_risk.play import check_finite
 from sb3_risk.policies import check_not_recurrent
 from sb3_risk.saving import SafeSaving
-from sb3_risk.threads import threads_for
+from sb3_risk.threads import is_small, threads_for
 from sb3_risk_envs.checks import check_number
 
 REWARD_WINDOW = 10_000
@@ -30,12 +31,15 @@ REWARD_WINDOW = 10_000
 class PerStepVariance(SafeSaving):
     """Maximises E[r] − λ·Var[r] over the steps that the policy takes. Other arguments go to SB3's algorithm."""
 
+    replay_buffer: Any
+
     default_timesteps = 200_000
 
     def __init__(self, policy: Any, env: Any, *args: Any, risk_aversion: float = 1.0, **kwargs: Any) -> None:
         check_not_recurrent(policy)
         self.risk_aversion = risk_aversion
         self.mean_reward = 0.0
+        self._automatic_device = kwargs.get("device", "auto") == "auto"
         super().__init__(policy, env, *args, **kwargs)
 
     def _setup_model(self) -> None:
@@ -43,6 +47,13 @@ class PerStepVariance(SafeSaving):
         if self.env is not None:
             check_trainable(self.env)
         super()._setup_model()  # type: ignore[safe-super]
+        if self._automatic_device and self.device.type != "cpu" and is_small(self.policy):
+            # The buffer too is tied to the device, so everything is set up again.
+            self.device, self.replay_buffer = th.device("cpu"), None
+            self._setup_model()
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_automatic_device"]
 
     def transform(self, rewards: np.ndarray) -> np.ndarray:
         """r − λr² + 2λry. A `VecNormalize` lends its scale but not its clipping, which would hide large losses."""
@@ -110,6 +121,10 @@ class _Recorded:
 class OnPolicyPerStepVariance(PerStepVariance, OnPolicyAlgorithm):
     """y is the mean reward of the rollout."""
 
+    def _maybe_recommend_cpu(self, *args: Any, **kwargs: Any) -> None:
+        if not self._automatic_device:
+            super()._maybe_recommend_cpu(*args, **kwargs)
+
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
     ) -> bool:
@@ -139,7 +154,7 @@ class MVPITD3(PerStepVariance, TD3):
     default_timesteps = 50_000
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        buffer: Any = self.replay_buffer
+        buffer = self.replay_buffer
         n_rows = min(buffer.size(), max(1, REWARD_WINDOW // self.n_envs))
         self._fit_mean_reward(buffer.rewards[np.arange(buffer.pos - n_rows, buffer.pos)])
         # Every SB3 replay buffer passes each sampled reward through this hook, before any n-step sum.
