@@ -20,7 +20,7 @@ from sb3_risk import Limit, evaluate_risk, make_batched_env
 from sb3_risk.measures import CVaR, Entropic, Mean, MeanGini, MeanVariance, Std
 from sb3_risk_envs import Allocation, AmericanOption, ArrayEnv, ExactOption, Hedging, Portfolio
 
-SEEDS = (1000, 2000, 3000, 4000, 5000)
+SEEDS = (11_000, 12_000, 13_000, 14_000, 15_000)
 SECOND_OPTION = {"initial_price": 1.25, "call_strike": 1.5}
 PAPERS = ("MeanVarPG", "TamarPG", "SCPG", "R2PG", "MVP")
 
@@ -134,7 +134,7 @@ def per_step():
         value = position @ problem.means - 0.5 * position @ problem.covariance @ position
         return {"% of optimum": 100 * value / problem.optimum()}
 
-    for name, n_steps in [("MVPI", 20_000), ("TRVO", 20_000), ("MVPITD3", 2000)]:
+    for name, n_steps in [("MVPI", 200_000), ("TRVO", 200_000), ("MVPITD3", 10_000)]:
         yield f"{name}, {n_steps} steps", partial(run, name, n_steps)
 
 
