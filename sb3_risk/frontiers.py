@@ -23,6 +23,7 @@ from stable_baselines3.common.vec_env import unwrap_vec_normalize
 from sb3_risk.algorithms.collecting import EpisodeCollector
 from sb3_risk.algorithms.risk_pg import RiskPG
 from sb3_risk.algorithms.risk_ppo import RiskPPO
+from sb3_risk.batched_env import array_dynamics
 from sb3_risk.callbacks import objective_of
 from sb3_risk.env_setup import as_vec_env
 from sb3_risk.evaluation import evaluate_risk
@@ -31,6 +32,7 @@ from sb3_risk.limits import Limit
 from sb3_risk.measures import CVaR, GiniDeviation, Mean, RiskMeasure, Std, VaR
 from sb3_risk.report import RiskReport
 from sb3_risk.saving import write_atomically
+from sb3_risk_envs import ArrayEnv
 from sb3_risk_envs.checks import check_choice, check_count
 
 Level = float | RiskMeasure | Limit
@@ -88,9 +90,7 @@ def frontier(
     check_count("n_eval_episodes", n_eval_episodes)
     tail = {"VaR": VaR(alpha), "CVaR": CVaR(alpha)}
     if isinstance(env, str):
-        # A worker's registry lacks the ids that the user's script registered, so it gets the whole spec.
-        with gym.make(env, **(env_kwargs or {})) as made:
-            env = partial(gym.make, made.spec)  # type: ignore[arg-type]
+        env = _portable(env, env_kwargs or {})
     elif env_kwargs:
         raise TypeError("env_kwargs goes with an env id")
     seeds = list(range(seeds) if isinstance(seeds, int) else seeds)
@@ -130,6 +130,16 @@ def frontier(
     ]
     _, models, reports = map(list, zip(*finished, strict=True))
     return Frontier(pd.DataFrame(rows), models, reports, failures, folder, alpha)
+
+
+def _portable(env_id: str, env_kwargs: dict[str, Any]) -> gym.Env | Callable[[], gym.Env]:
+    """The env in a form that needs no registry, since a worker lacks the ids that the user's script registered.
+
+    Array dynamics go whole, so that a run's hash covers what they read from a file.
+    """
+    with gym.make(env_id, **env_kwargs) as env:
+        dynamics = array_dynamics(env)
+        return ArrayEnv(dynamics) if dynamics else partial(gym.make, env.spec)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

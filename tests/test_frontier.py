@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import gymnasium as gym
+import numpy as np
 import pandas as pd
 import pytest
 import ray
@@ -43,6 +44,23 @@ def test_a_failed_or_interrupted_sweep_keeps_its_runs_and_resumes(tmp_path, monk
     trouble.clear()
     assert len(sweep().table) == 6
     assert trained == [1, 1, 3, 3, 2, 2]
+
+
+def test_a_sweep_resumes_in_another_process_until_its_price_file_changes(tmp_path):
+    file, folder = tmp_path / "prices.csv", tmp_path / "runs"
+    settings = QUICK | {"seeds": 1, "env_kwargs": {"prices": str(file), "horizon": 5}, "directory": str(folder)}
+    code = f"from sb3_risk import *; frontier('Allocation-v0', [measures.Mean()], **{settings})"
+
+    def write_prices(drift):
+        pd.DataFrame({"A": np.exp(drift * np.arange(50))}, pd.bdate_range("2020-01-01", periods=50)).to_csv(file)
+
+    write_prices(0.05)
+    subprocess.run([sys.executable, "-c", code], check=True)
+    rising = frontier("Allocation-v0", [Mean()], **settings)
+    assert len(list(folder.iterdir())) == 1
+    write_prices(-0.05)
+    falling = frontier("Allocation-v0", [Mean()], **settings)
+    assert falling.table["mean"].item() < 0 < rising.table["mean"].item()
 
 
 def test_runs_are_known_by_their_settings_in_any_process():
