@@ -134,9 +134,8 @@ class Experiment:
                 draw_band(ax, (edges[1:] + edges[:-1]) / 2, shares, method, drawstyle="steps-mid")
                 means, widths = band([(returns.mean(), returns.var(), objective) for objective, returns in runs])
                 figures = zip(("mean", "variance", "objective"), means, widths, strict=True)
-                print(
-                    env_id, method, f"rate {rate}:", ", ".join("{} {:.4f} ± {:.4f}".format(*each) for each in figures)
-                )
+                summary = ", ".join("{} {:.4f} ± {:.4f}".format(*each) for each in figures)
+                print(env_id, method, f"rate {rate}: {summary}, by seed", np.sort([run[0] for run in runs]).round(3))
             ax.set(title=f"{env_id}, linear softmax policy, λ = 1", xlabel="Episode return", ylabel="Share of episodes")
             ax.legend(title="mean over seeds, 95% band")
             ax.figure.savefig(self.folder / f"r2pg_figure_{number}.png", dpi=110)
