@@ -1,7 +1,7 @@
 """The papers' figures: python -m benchmarks.reproduce [--quick] [--only markets | lander]
 
 Figures 1 and 2 of Liu et al. (2018), and figure 4 of the slides of Luo et al. (2023). Each finished run is cached in
-the output folder, so the same command resumes. The full budget takes about TODO minutes on two cores.
+the output folder, so the same command resumes. The full budget takes about 40 minutes on two cores.
 
 Every method gets the same tuning: pilot runs over one grid of learning rates, judged by its own objective.
 """
@@ -145,23 +145,27 @@ class Experiment:
         # RiskPPO keeps all its defaults, and so also its own budget of steps.
         risk_ppo = "RiskPPO", None, None if budget is FULL["lander"] else budget.steps
         results = self.tuned(lander_run, [(method,) for method in LANDER_METHODS], budget, [risk_ppo])
-        figure, axes = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
-        for (method, rate), runs in results.items():
-            shortest = min(len(history) for _, history in runs)
-            parts = np.array_split(np.arange(shortest), min(25, shortest))
-            curves = np.array([[history[part].mean(0) for part in parts] for _, history in runs])
-            for ax, values in zip(axes, curves.transpose(2, 0, 1), strict=True):
-                draw_band(ax, [part.mean() for part in parts], values, method)
+        figure, axes = plt.subplots(2, len(results), figsize=(13, 5), sharex=True, sharey="row", layout="constrained")
+        for column, ((method, rate), runs) in zip(axes.T, results.items(), strict=True):
+            # A budget of steps buys each seed a different number of episodes, so seeds are matched by share of the run.
+            histories = [np.column_stack([np.arange(len(history)), history]) for _, history in runs]
+            n_parts = min(25, *map(len, histories))
+            curves = np.array([[part.mean(0) for part in np.array_split(history, n_parts)] for history in histories])
+            episodes, *outcomes = curves.transpose(2, 0, 1)
+            for ax, values in zip(column, outcomes, strict=True):
+                draw_band(ax, episodes.mean(0), values, "mean over seeds, with its 95% band")
+                ax.plot(episodes.T, values.T, color="grey", linewidth=0.6)[0].set_label("one seed")
+                ax.grid(alpha=0.3)
+            column[0].set_title(method)
             finals = [
                 f"{history[-300:, 0].mean():.0f}, {history[-300:, 1].mean():.0%} left ({len(history):,} episodes)"
                 for _, history in runs
             ]
             print(f"{method} rate {rate}, last 300 episodes of each seed:", "; ".join(finals))
-        axes[0].set(xlabel="Training episodes", ylabel="Return", ylim=(-250, 320))
-        axes[1].set(xlabel="Training episodes", ylabel="Share of episodes that land left", ylim=(0, 1))
-        figure.legend(
-            *axes[0].get_legend_handles_labels(), loc="outside right upper", title="mean over seeds,\n95% band"
-        )
+        axes[0, 0].set(ylabel="Return", ylim=(-250, 320))
+        axes[1, 0].set(ylabel="Share that land left", ylim=(0, 1))
+        figure.supxlabel("Training episodes", fontsize="medium")
+        figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
         figure.savefig(self.folder / "gini_figure_4.png", dpi=100)
 
 
