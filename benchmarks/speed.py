@@ -18,7 +18,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks import peers
 from benchmarks.scoring import exact_distribution
-from sb3_risk import R2PG, RiskPPO, evaluate_risk, make_batched_env
+from sb3_risk import MVPITD3, R2PG, RiskPPO, evaluate_risk, make_batched_env
 from sb3_risk.measures import CVaR, MeanGini, MeanVariance
 from sb3_risk_envs import AmericanOption, ExactOption
 
@@ -125,15 +125,20 @@ def evaluation(seed):
 
 
 def busy_core(seed):
-    for algorithm in (R2PG, partial(RiskPPO, risk=CVaR(0.25))):
-        model = algorithm("MlpPolicy", "AmericanOption-v0", seed=seed)
-        idle = seconds(model.learn)
+    for algorithm, env_id, n_steps in [
+        (R2PG, "AmericanOption-v0", None),
+        (RiskPPO, "Portfolio-v0", 3_000_000),
+        (RiskPPO, "CartPole-v1", 100_000),
+        (MVPITD3, "Hedging-v0", 700),
+    ]:
+        first, second = (partial(algorithm("MlpPolicy", env_id, seed=seed).learn, n_steps) for _ in range(2))
+        idle = seconds(first)
         with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as hog:
             try:
-                busy = seconds(algorithm("MlpPolicy", "AmericanOption-v0", seed=seed).learn)
+                busy = seconds(second)
             finally:
                 hog.kill()
-        yield f"{type(model).__name__} with a core taken / idle, seconds", busy, idle
+        yield f"{algorithm.__name__} on {env_id} with a core taken / idle, seconds", busy, idle
 
 
 FRONTIER = """

@@ -1,19 +1,13 @@
 """Passes through a network's layers, from a tensor of inputs to an array of outputs and back."""
 
-import platform
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch as th
 from torch import nn
-from torch.nn import functional as F
 
-# Torch multiplies float32 matrices with MKL, which runs at half speed on AMD cores. Its oneDNN kernel does not.
-_HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(th.ops.mkldnn, "_linear_pointwise")
-
-#: Batches whose size is a multiple of this run fastest.
-ROW_BLOCK = 128
+from sb3_risk.products import linear, weight_gradient
 
 # With more, NumPy's BLAS would start threads of its own.
 FEW_ROWS = 60
@@ -58,8 +52,8 @@ class Perceptron(Layers):
     def forward(self, inputs: th.Tensor) -> tuple[np.ndarray, Backward]:
         layer_inputs = [(inputs.detach() if inputs.requires_grad else inputs).contiguous()]
         for weight, bias in self._tensors[:-1]:
-            layer_inputs.append(self._activate(_linear(layer_inputs[-1], weight, bias)))
-        outputs = _linear(layer_inputs[-1], *self._tensors[-1]).numpy()
+            layer_inputs.append(self._activate(linear(layer_inputs[-1], weight, bias)))
+        outputs = linear(layer_inputs[-1], *self._tensors[-1]).numpy()
         return outputs, lambda grad: self._backward(inputs, layer_inputs, th.from_numpy(np.asarray(grad, np.float32)))
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
@@ -83,10 +77,10 @@ class Perceptron(Layers):
     def _backward(self, first_inputs: th.Tensor, layer_inputs: list[th.Tensor], grad: th.Tensor) -> None:
         for layer in reversed(range(len(layer_inputs))):
             inputs, (weight, bias) = layer_inputs[layer], self._parameters[layer]
-            add_gradient(weight, _weight_gradient(grad, inputs))
+            add_gradient(weight, weight_gradient(grad, inputs))
             add_gradient(bias, grad.sum(0))
             if layer or first_inputs.requires_grad:
-                grad = _linear(grad, self._transposes[layer])
+                grad = linear(grad, self._transposes[layer])
             if layer and self._tanh:
                 th.ops.aten.tanh_backward.grad_input(grad, inputs, grad_input=grad)
             elif layer:
@@ -97,8 +91,8 @@ class Perceptron(Layers):
 
 def make_layers(layers: Sequence[Any]) -> Layers:
     """The fastest passes that are exact for `nn.Sequential(*layers)`."""
-    linear, activations = ({type(layer) for layer in layers[first::2]} for first in (0, 1))
-    plain = linear == {nn.Linear} and activations in (set(), {nn.ReLU}, {nn.Tanh})
+    weighted, activations = ({type(layer) for layer in layers[first::2]} for first in (0, 1))
+    plain = weighted == {nn.Linear} and activations in (set(), {nn.ReLU}, {nn.Tanh})
     return Perceptron(layers) if plain and layers[0].weight.is_cpu else Layers(layers)
 
 
@@ -109,22 +103,3 @@ def add_gradient(parameter: th.Tensor, gradient: th.Tensor) -> None:
         parameter.backward(gradient)
     else:
         parameter.grad = gradient.contiguous() if parameter.grad is None else parameter.grad + gradient
-
-
-def _linear(inputs: th.Tensor, weight: th.Tensor, bias: th.Tensor | None = None) -> th.Tensor:
-    if _suits_onednn(inputs.shape[0], *weight.shape):
-        return th.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
-    return F.linear(inputs, weight, bias)
-
-
-def _weight_gradient(grad: th.Tensor, inputs: th.Tensor) -> th.Tensor:
-    (n_rows, n_outputs), n_inputs = grad.shape, inputs.shape[1]
-    if _suits_onednn(n_rows, n_outputs, n_inputs):
-        return th.ops.mkldnn._linear_pointwise.default(grad.T, inputs.T, None, "none", [], "")
-    # The product is several times faster with the narrower matrix on the left.
-    return th.mm(inputs.T, grad).T if n_inputs < n_outputs else th.mm(grad.T, inputs)
-
-
-def _suits_onednn(n_rows: int, n_outputs: int, n_inputs: int) -> bool:
-    """oneDNN compiles a kernel for each new shape and costs 12 µs a call, so it pays only on large, recurring ones."""
-    return _HAS_ONEDNN and n_rows % ROW_BLOCK == 0 and n_rows * n_inputs >= 16_384 and min(n_outputs, n_inputs) >= 32

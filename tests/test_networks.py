@@ -15,6 +15,7 @@ from sb3_risk.actor import Actor, make_actor
 from sb3_risk.passes import Passes
 from sb3_risk.perceptron import Layers, Perceptron, make_layers
 from sb3_risk.policies import Standardize
+from sb3_risk.products import fast_products
 from tests.helpers import Batches, Crashes, Scripted, small, weights
 
 
@@ -48,6 +49,23 @@ def test_layers_match_autograd(activation, shape):
     th.testing.assert_close(taken_gradients([inputs, *network.parameters()]), gradients, atol=1e-4, rtol=1e-4)
     np.testing.assert_allclose(outputs, expected.detach(), atol=1e-5)
     np.testing.assert_allclose(layers.predict(inputs.detach().numpy()), outputs, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(512, 40), (4, 128, 40)])
+def test_fast_products_match_torchs_and_leave_the_layers_as_they_were(shape):
+    network, inputs = network_of(nn.ReLU, 40), th.randn(shape, requires_grad=True)
+    network[0].bias = None
+    network[2].weight.requires_grad_(False)
+
+    def outputs_and_gradients():
+        outputs = network(inputs)
+        outputs.square().sum().backward()
+        return [outputs, *taken_gradients([inputs, *network.parameters()])]
+
+    expected = outputs_and_gradients()
+    with fast_products(network, 512):
+        th.testing.assert_close(outputs_and_gradients(), expected, atol=1e-4, rtol=1e-4)
+    assert not any("forward" in vars(layer) for layer in network)
 
 
 @pytest.mark.parametrize("steps", [slice(100, 900), np.arange(0, 3000, 7), np.arange(5)])

@@ -21,6 +21,7 @@ from sb3_risk.env_setup import as_vec_env, check_trainable, reward_normalizer
 from sb3_risk.gymnasium_vector import GymnasiumVecEnv
 from sb3_risk.play import check_finite
 from sb3_risk.policies import check_not_recurrent
+from sb3_risk.products import fast_products
 from sb3_risk.saving import SafeSaving
 from sb3_risk.threads import is_small, threads_for
 from sb3_risk_envs.checks import check_number
@@ -160,7 +161,8 @@ class MVPITD3(PerStepVariance, TD3):
         # Every SB3 replay buffer passes each sampled reward through this hook, before any n-step sum.
         buffer._normalize_reward = lambda rewards, env=None: self.transform(rewards).astype(np.float32)
         try:
-            super().train(gradient_steps, batch_size)
+            with fast_products(self.policy, batch_size):
+                super().train(gradient_steps, batch_size)
         finally:
             del buffer._normalize_reward
 
