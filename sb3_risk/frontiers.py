@@ -139,7 +139,7 @@ def _portable(env_id: str, env_kwargs: dict[str, Any]) -> gym.Env | Callable[[],
     """
     with gym.make(env_id, **env_kwargs) as env:
         dynamics = array_dynamics(env)
-        return ArrayEnv(dynamics) if dynamics else partial(gym.make, env.spec)  # type: ignore[arg-type]
+    return ArrayEnv(dynamics) if dynamics else partial(gym.make, env.spec)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

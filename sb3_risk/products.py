@@ -57,7 +57,7 @@ class _Linear(th.autograd.Function):
         return linear(inputs.contiguous(), weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: th.Tensor) -> tuple[th.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: th.Tensor) -> tuple[th.Tensor | None, ...]:
         (inputs, weight), needed, grad = ctx.saved_tensors, ctx.needs_input_grad, grad.contiguous()
         return (
             linear(grad, weight.T) if needed[0] else None,
