@@ -20,7 +20,7 @@ from sb3_risk import Limit, evaluate_risk, make_batched_env
 from sb3_risk.measures import CVaR, Entropic, Mean, MeanGini, MeanVariance, Std
 from sb3_risk_envs import Allocation, AmericanOption, ArrayEnv, ExactOption, Hedging, Portfolio
 
-SEEDS = (11_000, 12_000, 13_000, 14_000, 15_000)
+SEEDS = (16_000, 17_000, 18_000, 19_000, 20_000)
 SECOND_OPTION = {"initial_price": 1.25, "call_strike": 1.5}
 PAPERS = ("MeanVarPG", "TamarPG", "SCPG", "R2PG", "MVP")
 

@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+SLOW_RATE = 0.05
+
 
 class Averages(dict[str, list[float]]):
     """A dict of [mean, count] pairs, so that it is saved as JSON. Each starts as a plain mean."""
@@ -20,4 +22,10 @@ class Averages(dict[str, list[float]]):
 
         Dividing by one batch's own would shrink the step just when a rare loss appears, and so favour the risk.
         """
-        return math.sqrt(self.mean(name, np.square(values).mean(), rate=0.05)) or 1.0
+        return math.sqrt(self.mean(name, np.square(values).mean(), SLOW_RATE)) or 1.0
+
+    def kurtosis(self, name: str, values: np.ndarray) -> float:
+        """A slow kurtosis: 3 for a normal sample, and about n where one value in n makes all of the spread."""
+        squares = np.square(values - values.mean())
+        second, fourth = (self.mean(f"{name}_{power}", (squares**power).mean(), SLOW_RATE) for power in (1, 2))
+        return fourth / second / second if second else 0.0

@@ -69,14 +69,18 @@ def _is_dear(env: VecEnv, mean_episode_length: float) -> bool:
     return array_dynamics(env) is None and mean_episode_length > 50
 
 
-def gae_lambda(mean_episode_length: float, twinned: bool) -> float:
+def gae_lambda(mean_episode_length: float, kurtosis: float, twinned: bool) -> float:
     """Credit reaches about a sixth of an episode before the critic takes over.
+
+    Where rare losses dominate the returns, they dominate the critic's fit too. Its error on ordinary steps can then
+    reverse an advantage, so credit reaches further.
 
     Twins leave so little noise that the critic's bias would outweigh it, so there credit reaches all the way.
     """
     if twinned:
         return 1.0 if mean_episode_length <= 100 else 0.99
-    return float(np.clip(1 - 6 / mean_episode_length, 0.5, 0.97))
+    reach = max(mean_episode_length / 6, kurtosis / 25)
+    return float(np.clip(1 - 1 / reach, 0.5, 0.97))
 
 
 def clip_range(twinned: bool) -> float:

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from scipy import stats
 from stable_baselines3 import PPO
 
-from benchmarks.problems import HiddenDebt, Markowitz
+from benchmarks.problems import HiddenDebt, Insurance, Markowitz
 from benchmarks.scoring import exact_distribution
 from sb3_risk import (
     MVP,
@@ -27,6 +28,7 @@ from sb3_risk import (
     VecObserveProgress,
     make_batched_env,
 )
+from sb3_risk.buffer import EpisodeBuffer
 from sb3_risk.critic import Critic
 from sb3_risk.measures import CVaR, Mean, MeanGini, MeanVariance, RiskMeasure, Std
 from sb3_risk.threads import threads_for
@@ -185,6 +187,19 @@ def test_the_papers_algorithms_beat_the_risk_neutral_policy(algorithm):
 def test_risk_that_the_observation_does_not_show():
     model = RiskPPO("MlpPolicy", HiddenDebt(), risk=HiddenDebt.risk, seed=0).learn(20_000)
     assert HiddenDebt().exact_score(model) >= 0.97 * HiddenDebt().optimum()
+
+
+def test_rare_losses_make_advantages_trust_the_critic_less(monkeypatch):
+    used, generalized_advantages = [], EpisodeBuffer.generalized_advantages
+    monkeypatch.setattr(
+        EpisodeBuffer, "generalized_advantages", lambda *args: used.append(args[-1]) or generalized_advantages(*args)
+    )
+    batches = Batches()
+    small(RiskPPO, Insurance(), risk=Insurance.risk, n_episodes=3000).learn(1, batches)
+    assert used == [pytest.approx(1 - 25 / stats.kurtosis(batches.returns[0], fisher=False))]
+    assert used[0] > 0.9
+    small(RiskPPO, Scripted()).learn(1)
+    assert used[1] == 0.5
 
 
 def test_rewards_in_any_unit_learn_alike():

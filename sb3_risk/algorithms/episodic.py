@@ -198,7 +198,8 @@ class EpisodicAlgorithm(NarrowingNoise):
             offsets = utilities - self.averages.mean("utility", utilities.mean(), rate=0.1)
             scale = self.averages.size("utility_offset", offsets)
             values = self.critic.take_batch(buffer)
-            default_lambda = defaults.gae_lambda(buffer.mean_length, buffer.twinned)
+            kurtosis = self.averages.kurtosis("return_spread", buffer.episode_returns)
+            default_lambda = defaults.gae_lambda(buffer.mean_length, kurtosis, buffer.twinned)
             gae_lambda = default_lambda if self.gae_lambda is None else self.gae_lambda
             advantages = buffer.generalized_advantages(offsets / scale, values, gae_lambda)
             targets, advantages = advantages + values, buffer.less_shared_luck(np.float64(scale) * advantages)
