@@ -43,7 +43,9 @@ def option_run(name, kwargs, risk, seed):
     model = train(
         name, make_batched_env("AmericanOption-v0", env_kwargs=kwargs) if kwargs else "AmericanOption-v0", risk, seed
     )
-    return {"% of optimum": 100 * risk(*exact_distribution(model, option)) / solve[type(risk)](*vars(risk).values())}
+    # A random option may so seldom pay that its best CVaR is 0. The table leaves such a draw out.
+    optimum = solve[type(risk)](*vars(risk).values()) or np.nan
+    return {"% of optimum": 100 * risk(*exact_distribution(model, option)) / optimum}
 
 
 def option():
@@ -200,5 +202,5 @@ if __name__ == "__main__":
         rows = joblib.Parallel(2)(
             joblib.delayed(timed)(*case, seed) for case in list(suite()) for seed in arguments.seeds
         )
-        table = pd.DataFrame(rows).groupby("case", sort=False).agg(["median", "min", "max"])
+        table = pd.DataFrame(rows).groupby("case", sort=False).agg(["median", "min", "max", "count"])
         print(table.to_string(float_format="{:.4g}".format), flush=True)
