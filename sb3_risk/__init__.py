@@ -7,13 +7,13 @@ from sb3_risk.algorithms.r2pg import R2PG
 from sb3_risk.algorithms.risk_pg import MeanVarPG, Reinforce, RiskPG
 from sb3_risk.algorithms.risk_ppo import RiskPPO
 from sb3_risk.algorithms.two_timescale import MVP, SCPG, TamarPG
-from sb3_risk.batched_env import make_batched_env
-from sb3_risk.callbacks import RiskEvalCallback
-from sb3_risk.evaluation import evaluate_risk
-from sb3_risk.frontiers import Frontier, frontier
+from sb3_risk.evaluation.callback import RiskEvalCallback
+from sb3_risk.evaluation.evaluate import evaluate_risk
+from sb3_risk.evaluation.frontiers import Frontier, frontier
+from sb3_risk.evaluation.report import RiskReport, compare
 from sb3_risk.limits import Limit
-from sb3_risk.report import RiskReport, compare
-from sb3_risk.wrappers import ObserveProgress, VecObserveProgress
+from sb3_risk.rollouts.batched_env import make_batched_env
+from sb3_risk.rollouts.wrappers import ObserveProgress, VecObserveProgress
 
 __all__ = [
     "MVP",

@@ -15,11 +15,11 @@ from stable_baselines3.common.policies import (
 )
 from stable_baselines3.common.utils import obs_as_tensor
 
-from sb3_risk.buffer import EpisodeBuffer
 from sb3_risk.passes import Passes, Steps
 from sb3_risk.perceptron import add_gradient, make_layers
-from sb3_risk.play import Choice, Rows
 from sb3_risk.policies import ScaledGaussianPolicy, centre_and_half_range, numpy_features
+from sb3_risk.rollouts.buffer import EpisodeBuffer
+from sb3_risk.rollouts.play import Choice, Rows
 
 CPU = th.device("cpu")
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2

@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_risk.batched_env import array_dynamics
 from sb3_risk.products import ROW_BLOCK
+from sb3_risk.rollouts.batched_env import array_dynamics
 
 #: The share of a run after which the entropy bonus and the barrier are gone.
 EXPLORATION_SHARE = 0.8

@@ -19,7 +19,7 @@ from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_ima
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from torch import nn
 
-from sb3_risk.play import Rows
+from sb3_risk.rollouts.play import Rows
 
 
 def _standardized(inputs: Any, shift: Any, gain: Any) -> Any:

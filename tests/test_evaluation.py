@@ -14,7 +14,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_risk import MVPI, Limit, RiskEvalCallback, RiskPPO, RiskReport, compare, evaluate_risk
-from sb3_risk.callbacks import objective_of
+from sb3_risk.evaluation.callback import objective_of
 from sb3_risk.measures import CVaR, GiniDeviation, Mean, MeanVariance, Std, VaR
 from tests.helpers import Crashes, Scripted, small, weights
 

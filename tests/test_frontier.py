@@ -65,7 +65,7 @@ def test_a_sweep_resumes_in_another_process_until_its_price_file_changes(tmp_pat
 
 def test_runs_are_known_by_their_settings_in_any_process():
     code = """
-from sb3_risk.fingerprint import fingerprint
+from sb3_risk.evaluation.fingerprint import fingerprint
 class Mine: pass
 def make(): return [lambda: Mine(HORIZON)]
 for HORIZON in (1, 2): print(fingerprint((Mine(), {"make": lambda: make()})))

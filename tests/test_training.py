@@ -28,9 +28,9 @@ from sb3_risk import (
     VecObserveProgress,
     make_batched_env,
 )
-from sb3_risk.buffer import EpisodeBuffer
-from sb3_risk.critic import Critic
+from sb3_risk.learning.critic import Critic
 from sb3_risk.measures import CVaR, Mean, MeanGini, MeanVariance, RiskMeasure, Std
+from sb3_risk.rollouts.buffer import EpisodeBuffer
 from sb3_risk.threads import threads_for
 from sb3_risk_envs import AmericanOption, ArrayEnv, ExactOption
 from tests.helpers import EPISODIC, Batches, Scripted, every_algorithm, every_episodic, small, weights

@@ -9,7 +9,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from sb3_risk import defaults
 from sb3_risk.algorithms.warm_up import WarmingUp
-from sb3_risk.env_setup import AnyEnv
+from sb3_risk.rollouts.env_setup import AnyEnv
 
 
 class NarrowingNoise(WarmingUp):

@@ -16,10 +16,10 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_risk.batched_env import array_dynamics
-from sb3_risk.callback_support import BatchProgressBar, check_separate_eval_envs
-from sb3_risk.env_setup import AnyEnv, as_vec_env, check_trainable
 from sb3_risk.policies import check_actor_critic, with_defaults
+from sb3_risk.rollouts.batched_env import array_dynamics
+from sb3_risk.rollouts.callback_support import BatchProgressBar, check_separate_eval_envs
+from sb3_risk.rollouts.env_setup import AnyEnv, as_vec_env, check_trainable
 from sb3_risk.saving import SafeSaving
 from sb3_risk.threads import is_small, threads_for
 from sb3_risk_envs.checks import check_number

@@ -13,11 +13,11 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_risk.actor import make_actor
 from sb3_risk.algorithms.base import OnPolicyBase
-from sb3_risk.batched_env import array_dynamics
-from sb3_risk.buffer import EpisodeBuffer
-from sb3_risk.callback_support import reads_steps, watches_steps
-from sb3_risk.play import IDLE, Choice, Rows, can_rest_lanes, play_arrays, play_vec_env
-from sb3_risk.replay import Replay
+from sb3_risk.rollouts.batched_env import array_dynamics
+from sb3_risk.rollouts.buffer import EpisodeBuffer
+from sb3_risk.rollouts.callback_support import reads_steps, watches_steps
+from sb3_risk.rollouts.play import IDLE, Choice, Rows, can_rest_lanes, play_arrays, play_vec_env
+from sb3_risk.rollouts.playback import Replay
 from sb3_risk_envs.checks import check_count
 from sb3_risk_envs.dynamics import MAX_HORIZON, Dynamics
 

@@ -15,11 +15,11 @@ from stable_baselines3.common.utils import FloatSchedule, explained_variance, up
 from sb3_risk import defaults, optimizers
 from sb3_risk.actor import Scores, make_actor
 from sb3_risk.algorithms.action_noise import NarrowingNoise
-from sb3_risk.buffer import chunks
-from sb3_risk.critic import Critic, progress_of
-from sb3_risk.env_setup import AnyEnv
+from sb3_risk.learning.critic import Critic, progress_of
 from sb3_risk.measures.base import check_objective
 from sb3_risk.policies import update_scaling
+from sb3_risk.rollouts.buffer import chunks
+from sb3_risk.rollouts.env_setup import AnyEnv
 from sb3_risk.threads import alongside, count_weights, threads_for
 from sb3_risk_envs.checks import check_number
 

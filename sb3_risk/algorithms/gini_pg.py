@@ -7,8 +7,8 @@ from stable_baselines3.common.policies import BasePolicy
 
 from sb3_risk.algorithms.importance import trajectory_ratios
 from sb3_risk.algorithms.risk_pg import RiskAverseAlgorithm
-from sb3_risk.env_setup import AnyEnv
 from sb3_risk.measures import MeanGini, RiskMeasure
+from sb3_risk.rollouts.env_setup import AnyEnv
 from sb3_risk_envs.checks import check_count, check_number
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch as th
 
 from sb3_risk.actor import Actor
-from sb3_risk.buffer import EpisodeBuffer, chunks
+from sb3_risk.rollouts.buffer import EpisodeBuffer, chunks
 
 
 def trajectory_ratios(actor: Actor, buffer: EpisodeBuffer, episodes: np.ndarray) -> np.ndarray:

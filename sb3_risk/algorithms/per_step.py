@@ -16,12 +16,12 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_risk.callback_support import check_separate_eval_envs
-from sb3_risk.env_setup import as_vec_env, check_trainable, reward_normalizer
-from sb3_risk.gymnasium_vector import GymnasiumVecEnv
-from sb3_risk.play import check_finite
 from sb3_risk.policies import check_not_recurrent
 from sb3_risk.products import fast_products
+from sb3_risk.rollouts.callback_support import check_separate_eval_envs
+from sb3_risk.rollouts.env_setup import as_vec_env, check_trainable, reward_normalizer
+from sb3_risk.rollouts.gymnasium_vector import GymnasiumVecEnv
+from sb3_risk.rollouts.play import check_finite
 from sb3_risk.saving import SafeSaving
 from sb3_risk.threads import is_small, threads_for
 from sb3_risk_envs.checks import check_number

@@ -5,8 +5,8 @@ from typing import Any
 from stable_baselines3.common.policies import BasePolicy
 
 from sb3_risk.algorithms.episodic import EpisodicAlgorithm
-from sb3_risk.env_setup import AnyEnv
 from sb3_risk.measures import Mean, MeanVariance, RiskMeasure
+from sb3_risk.rollouts.env_setup import AnyEnv
 
 
 class RiskPG(EpisodicAlgorithm):

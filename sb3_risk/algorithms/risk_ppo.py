@@ -12,9 +12,9 @@ from stable_baselines3.common.utils import FloatSchedule
 
 from sb3_risk import defaults, optimizers
 from sb3_risk.algorithms.episodic import EpisodicAlgorithm
-from sb3_risk.env_setup import AnyEnv
 from sb3_risk.limits import Limit
 from sb3_risk.measures import Mean, RiskMeasure
+from sb3_risk.rollouts.env_setup import AnyEnv
 from sb3_risk_envs.checks import check_count, check_number
 
 RECENT_EPISODES = 4096

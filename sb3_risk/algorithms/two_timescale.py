@@ -11,8 +11,8 @@ import torch as th
 from stable_baselines3.common.policies import BasePolicy
 
 from sb3_risk.algorithms.risk_pg import RiskAverseAlgorithm
-from sb3_risk.env_setup import AnyEnv
 from sb3_risk.measures import RiskMeasure, Sharpe, Variance
+from sb3_risk.rollouts.env_setup import AnyEnv
 from sb3_risk_envs.checks import check_number
 
 

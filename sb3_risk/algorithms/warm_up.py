@@ -9,8 +9,8 @@ import numpy as np
 from torch import nn
 
 from sb3_risk.algorithms.collecting import EpisodeCollector
-from sb3_risk.averages import Averages
-from sb3_risk.cvar_sweep import Candidates, needs_sweep, swept_influence
+from sb3_risk.learning.averages import Averages
+from sb3_risk.learning.cvar_sweep import Candidates, needs_sweep, swept_influence
 from sb3_risk.limits import Limit
 from sb3_risk.measures import Mean, RiskMeasure
 

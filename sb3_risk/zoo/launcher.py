@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 import sb3_risk
 from sb3_risk import Limit, RiskEvalCallback, measures
 from sb3_risk.algorithms.episodic import EpisodicAlgorithm
-from sb3_risk.batched_env import BatchedVecEnv, array_dynamics
+from sb3_risk.rollouts.batched_env import BatchedVecEnv, array_dynamics
 from sb3_risk.saving import SafeSaving
 
 ALGORITHMS: dict[str, Any] = {

@@ -11,8 +11,8 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from sb3_risk.env_setup import reward_normalizer
-from sb3_risk.gymnasium_vector import GymnasiumVecEnv
+from sb3_risk.rollouts.env_setup import reward_normalizer
+from sb3_risk.rollouts.gymnasium_vector import GymnasiumVecEnv
 from sb3_risk_envs.dynamics import MAX_HORIZON, Dynamics, take
 
 #: An array with one row per lane or step, or a dict or tuple of them.

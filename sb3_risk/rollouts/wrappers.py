@@ -13,8 +13,8 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from sb3_risk.env_setup import reward_normalizer
-from sb3_risk.play import Rows, select
+from sb3_risk.rollouts.env_setup import reward_normalizer
+from sb3_risk.rollouts.play import Rows, select
 from sb3_risk_envs.checks import check_number
 
 

@@ -16,7 +16,7 @@ from stable_baselines3.common.callbacks import (
 )
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_risk.env_setup import share_an_env
+from sb3_risk.rollouts.env_setup import share_an_env
 
 #: The callbacks that act only on every n-th call, and the attribute that holds n.
 PERIODIC: dict[type, str] = {CheckpointCallback: "save_freq", EvalCallback: "eval_freq"}

@@ -120,7 +120,7 @@ class Comparison:
 
     def plot(self, ax: Any = None) -> Any:
         """All the histograms on one set of axes, which is returned."""
-        from sb3_risk.plots import plot_returns
+        from sb3_risk.evaluation.plots import plot_returns
 
         return plot_returns([(report.name, report.returns) for report in self.reports], self.alpha, ax)
 

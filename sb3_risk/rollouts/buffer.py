@@ -4,7 +4,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 
-from sb3_risk.play import IDLE, Rows, Step, check_finite, select
+from sb3_risk.rollouts.play import IDLE, Rows, Step, check_finite, select
 
 
 class EpisodeBuffer(RolloutBuffer):

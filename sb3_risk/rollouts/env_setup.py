@@ -9,8 +9,8 @@ from gymnasium.vector import VectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecNormalize
 
-from sb3_risk.batched_env import BatchedVecEnv, SingleLaneVecEnv, array_dynamics
-from sb3_risk.gymnasium_vector import GymnasiumVecEnv
+from sb3_risk.rollouts.batched_env import BatchedVecEnv, SingleLaneVecEnv, array_dynamics
+from sb3_risk.rollouts.gymnasium_vector import GymnasiumVecEnv
 
 AnyEnv = str | gym.Env | VecEnv | VectorEnv
 

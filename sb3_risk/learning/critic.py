@@ -11,10 +11,10 @@ from stable_baselines3.common.torch_layers import FlattenExtractor, create_mlp
 from torch import nn
 
 from sb3_risk import optimizers
-from sb3_risk.buffer import EpisodeBuffer, chunks
 from sb3_risk.passes import Passes, Steps
 from sb3_risk.perceptron import make_layers
 from sb3_risk.policies import Standardize, StandardizingExtractor
+from sb3_risk.rollouts.buffer import EpisodeBuffer, chunks
 
 
 class Critic(nn.Module):

@@ -12,11 +12,11 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage, unwrap_vec_normalize
 
 from sb3_risk.algorithms.collecting import EpisodeCollector
-from sb3_risk.batched_env import array_dynamics
-from sb3_risk.env_setup import AnyEnv, as_vec_env, check_real_rewards, share_an_env
-from sb3_risk.play import Step, can_rest_lanes, check_finite, play_arrays, play_vec_env
-from sb3_risk.player import ModelPlayer, Player
-from sb3_risk.report import RiskReport
+from sb3_risk.evaluation.players import ModelPlayer, Player
+from sb3_risk.evaluation.report import RiskReport
+from sb3_risk.rollouts.batched_env import array_dynamics
+from sb3_risk.rollouts.env_setup import AnyEnv, as_vec_env, check_real_rewards, share_an_env
+from sb3_risk.rollouts.play import Step, can_rest_lanes, check_finite, play_arrays, play_vec_env
 from sb3_risk.threads import threads_for
 from sb3_risk_envs.checks import check_count, check_number
 from sb3_risk_envs.dynamics import MAX_HORIZON

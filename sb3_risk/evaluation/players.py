@@ -11,8 +11,8 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_risk.actor import Actor, make_actor
 from sb3_risk.algorithms.base import OnPolicyBase
-from sb3_risk.batched_env import array_dynamics
-from sb3_risk.play import Choice, Rows, select
+from sb3_risk.rollouts.batched_env import array_dynamics
+from sb3_risk.rollouts.play import Choice, Rows, select
 from sb3_risk_envs import Dynamics
 from sb3_risk_envs.dynamics import checked_actions
 

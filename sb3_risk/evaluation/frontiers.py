@@ -23,14 +23,14 @@ from stable_baselines3.common.vec_env import unwrap_vec_normalize
 from sb3_risk.algorithms.collecting import EpisodeCollector
 from sb3_risk.algorithms.risk_pg import RiskPG
 from sb3_risk.algorithms.risk_ppo import RiskPPO
-from sb3_risk.batched_env import array_dynamics
-from sb3_risk.callbacks import objective_of
-from sb3_risk.env_setup import as_vec_env
-from sb3_risk.evaluation import evaluate_risk
-from sb3_risk.fingerprint import fingerprint
+from sb3_risk.evaluation.callback import objective_of
+from sb3_risk.evaluation.evaluate import evaluate_risk
+from sb3_risk.evaluation.fingerprint import fingerprint
+from sb3_risk.evaluation.report import RiskReport
 from sb3_risk.limits import Limit
 from sb3_risk.measures import CVaR, GiniDeviation, Mean, RiskMeasure, Std, VaR
-from sb3_risk.report import RiskReport
+from sb3_risk.rollouts.batched_env import array_dynamics
+from sb3_risk.rollouts.env_setup import as_vec_env
 from sb3_risk.saving import write_atomically
 from sb3_risk_envs import ArrayEnv
 from sb3_risk_envs.checks import check_choice, check_count
@@ -51,7 +51,7 @@ class Frontier:
 
     def plot(self, risk: str = "std", ax: Any = None) -> Any:
         """The mean against a column of the table: "std", "gini", "VaR" or "CVaR". Returns the matplotlib axes."""
-        from sb3_risk.plots import plot_frontier
+        from sb3_risk.evaluation.plots import plot_frontier
 
         labels = {"std": "Standard deviation of the return", "gini": "Gini deviation of the return"}
         labels |= {name: f"{name} of the worst {100 * self.alpha:g}% (higher is safer)" for name in ("VaR", "CVaR")}

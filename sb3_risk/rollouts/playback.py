@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_risk.batched_env import final_info
-from sb3_risk.buffer import EpisodeBuffer
-from sb3_risk.callback_support import count_calls, quiet_calls
+from sb3_risk.rollouts.batched_env import final_info
+from sb3_risk.rollouts.buffer import EpisodeBuffer
+from sb3_risk.rollouts.callback_support import count_calls, quiet_calls
 
 
 class Replay:

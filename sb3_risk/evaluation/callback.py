@@ -10,13 +10,13 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
 from sb3_risk.algorithms.per_step import PerStepVariance
-from sb3_risk.callback_support import PERIODIC
-from sb3_risk.env_setup import AnyEnv, as_vec_env
-from sb3_risk.evaluation import evaluate_risk
+from sb3_risk.evaluation.evaluate import evaluate_risk
+from sb3_risk.evaluation.report import RiskReport
 from sb3_risk.limits import Limit
 from sb3_risk.measures import Mean, RiskMeasure
 from sb3_risk.measures.base import check_objective
-from sb3_risk.report import RiskReport
+from sb3_risk.rollouts.callback_support import PERIODIC
+from sb3_risk.rollouts.env_setup import AnyEnv, as_vec_env
 from sb3_risk_envs.checks import check_count
 
 

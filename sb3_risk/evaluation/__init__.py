@@ -1,0 +1,1 @@
+"""Judging a policy: reports, the evaluation callback, frontiers and plots."""
