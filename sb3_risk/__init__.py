@@ -11,7 +11,7 @@ from sb3_risk.evaluation.callback import RiskEvalCallback
 from sb3_risk.evaluation.evaluate import evaluate_risk
 from sb3_risk.evaluation.frontiers import Frontier, frontier
 from sb3_risk.evaluation.report import RiskReport, compare
-from sb3_risk.limits import Limit
+from sb3_risk.limits import Limit, Verdict
 from sb3_risk.rollouts.batched_env import make_batched_env
 from sb3_risk.rollouts.wrappers import ObserveProgress, VecObserveProgress
 
@@ -34,6 +34,7 @@ __all__ = [
     "RiskReport",
     "TamarPG",
     "VecObserveProgress",
+    "Verdict",
     "compare",
     "evaluate_risk",
     "frontier",

@@ -1,14 +1,30 @@
-"""Limits on risk in the user's own units."""
+"""Limits on risk in the user's own units, and the verdict on whether a sample of returns meets one."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sb3_risk.measures import RiskMeasure
+from sb3_risk.measures.intervals import (
+    CONFIDENCE,
+    FEWEST_EPISODES,
+    NO_INTERVAL,
+    episodes_needed,
+    interval,
+    plausible_extreme,
+    unseen_loss,
+)
+from sb3_risk.printing import RELATIVE_ROUNDING, figure_format
 from sb3_risk_envs.checks import check_number
 
-TOLERANCE = 0.02
+Status = Literal["missed", "undecided", "met"]
+WORST_TO_BEST: tuple[Status, ...] = ("missed", "undecided", "met")
+#: How many of the most harmful episodes count as fact and not as noise.
+TAKEN_AS_FACT = 3
 
 
 @dataclass(frozen=True)
@@ -42,13 +58,94 @@ class Limit:
         """By how much these returns miss the limit, in the measure's units. It is ≤ 0 if they meet it."""
         return self.sign * (self.bound - self.measure(returns))
 
-    def is_met(self, returns: ArrayLike) -> bool:
-        """Whether these returns meet the limit to within 2% of the bound.
+    def judge(self, returns: ArrayLike) -> "Verdict":
+        """The verdict on the policy that played these episodes.
 
-        That slack is kept between 1% and 10% of one episode's noise, for a bound near 0 or returns with a large offset.
+        Met: the whole 95% interval is on the safe side. Missed: the value is on the other side by more than its noise.
         """
-        noise = self.measure.influence(returns).std()
-        return bool(self.violation(returns) <= np.clip(TOLERANCE * abs(self.bound), 0.01 * noise, 0.1 * noise))
+        sample = np.asarray(returns, np.float64)
+        if sample.size == 0:
+            return Verdict(self, "undecided", None, None, None, 0)
+        value, (low, high) = self.measure(sample), interval(self.measure, sample)
+        status: Status = "undecided"
+        if self._allows(value):
+            # With enough episodes there is no interval only if the measure shows no noise, as for a constant return.
+            cautious = value if (low, high) == NO_INTERVAL else low if self.sign > 0 else high
+            if len(sample) >= episodes_needed(self.measure) and self._allows(cautious):
+                status = "met"
+        elif len(sample) >= FEWEST_EPISODES:
+            hopeful = high if self.sign > 0 else low
+            if not (self._allows(hopeful) and self._allows(value + self._benefit_of_doubt(sample))):
+                status = "missed"
+        return Verdict(self, status, _finite(value), _finite(low), _finite(high), len(sample))
+
+    def is_met(self, returns: ArrayLike) -> bool:
+        """Whether the verdict is "met". One that is not may be "undecided" and not "missed"."""
+        return self.judge(returns).status == "met"
+
+    def _allows(self, value: float) -> bool:
+        return self.sign * (value - self.bound) >= -RELATIVE_ROUNDING * abs(self.bound)
+
+    def _benefit_of_doubt(self, returns: np.ndarray) -> float:
+        """The noise towards the safe side, without the most harmful episodes: a large loss must not excuse itself."""
+        ordered = np.sort(returns)
+        # Ties in influence go to the outermost episodes, whatever order they were played in.
+        harm_first = np.lexsort((self.sign * ordered, self.sign * self.measure.influence(ordered)))
+        rest = ordered[harm_first[TAKEN_AS_FACT:]]
+        return plausible_extreme(self.measure, rest, self.sign) - self.measure(rest)
 
     def __str__(self) -> str:
-        return f"{self.measure} {'>=' if self.sign > 0 else '<='} {self.bound:g}"
+        return f"{self.measure} {'>=' if self.sign > 0 else '<='} {self.bound:.15g}"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What `n_episodes` episodes say about a limit. Printed, it explains itself.
+
+    `value` is the limit's measure of them, and `low` and `high` its 95% interval. Each is `None` if it is not finite.
+    """
+
+    limit: Limit
+    status: Status
+    value: float | None
+    low: float | None
+    high: float | None
+    n_episodes: int
+
+    def __str__(self) -> str:
+        opening = f"The limit {self.limit} is {self.status}"
+        if not self.n_episodes:
+            return f"{opening}: no episodes were played. {self._explanation()}"
+        write = figure_format(np.array([self.value, self.low, self.high, self.limit.bound], float))
+        value = "not finite" if self.value is None else write(self.value)
+        spread = "no confidence interval"
+        if self.low is not None and self.high is not None:
+            spread = f"a {CONFIDENCE:.0%} interval of {write(self.low)} to {write(self.high)}"
+        episodes = f"{self.n_episodes:,} episode{'s' * (self.n_episodes > 1)}"
+        finding = f"{opening}: over {episodes} the value is {value}, with {spread}."
+        return " ".join(filter(None, [finding, self._explanation(), unseen_loss(self.n_episodes)]))
+
+    def _explanation(self) -> str:
+        bound, needed = self.limit.bound, episodes_needed(self.limit.measure)
+        if self.status == "undecided" and self.n_episodes < needed:
+            return f"Deciding it takes at least {needed:,} episodes."
+        if self.value is None or self.low is None or self.high is None:
+            reasons = {"met": "These episodes show no noise in it.", "undecided": "More episodes may decide it."}
+            return reasons.get(self.status, "")
+        if self.status != "undecided":
+            overlaps = self.status == "missed" and self.low <= bound <= self.high
+            return "The interval reaches the bound only by taking the worst few episodes for bad luck." * overlaps
+        if math.isclose(self.value, bound, rel_tol=RELATIVE_ROUNDING):
+            return "The value is on the bound, so deciding it takes a policy with some margin."
+        noise = (self.high if bound > self.value else self.low) - self.value
+        enough = self.n_episodes * max(1.5, (noise / (bound - self.value)) ** 2)
+        return f"If the value holds, about {float(f'{enough:.2g}'):,.0f} episodes would decide it."
+
+
+def worst_status(verdicts: Iterable[Verdict]) -> Status:
+    """The status of several limits together. No limits at all are "met"."""
+    return min((verdict.status for verdict in verdicts), key=WORST_TO_BEST.index, default="met")
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

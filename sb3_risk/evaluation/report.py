@@ -10,10 +10,14 @@ import numpy as np
 import pandas as pd
 
 from sb3_risk.measures import CVaR, GiniDeviation, Mean, RiskMeasure, Std, VaR
-from sb3_risk.measures.tail import TailMeasure
+from sb3_risk.measures.intervals import CONFIDENCE, NO_INTERVAL, episodes_needed, interval, unseen_loss
+from sb3_risk.printing import table_text
 from sb3_risk_envs.checks import check_number
 
-MIN_TAIL_EPISODES = 20
+
+def statistics(alpha: float) -> dict[str, RiskMeasure]:
+    """The measures that every table shows."""
+    return {"mean": Mean(), "std": Std(), "gini": GiniDeviation(), "VaR": VaR(alpha), "CVaR": CVaR(alpha)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +26,7 @@ class RiskReport:
 
     :param deterministic: whether the model took its likeliest actions; `None` for a plain function
     :param reward_moments: the mean and the variance of the per-step reward
+    :param notes: what a reader should know about the policy; summaries print them
     """
 
     returns: np.ndarray = field(repr=False)
@@ -30,6 +35,7 @@ class RiskReport:
     lengths: np.ndarray | None = field(default=None, repr=False)
     reward_moments: tuple[float, float] | None = field(default=None, repr=False)
     gamma: float = 1.0
+    notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "returns", np.asarray(self.returns, np.float64))
@@ -41,40 +47,22 @@ class RiskReport:
         return measure(self.returns)
 
     def tail_note(self, measure: RiskMeasure) -> str | None:
-        n_episodes = len(self.returns)
-        if not isinstance(measure, TailMeasure) or n_episodes * measure.alpha >= MIN_TAIL_EPISODES:
+        """Word that the sample is too small to show the measure's tail, if it has one."""
+        n_episodes, needed = len(self.returns), episodes_needed(measure)
+        if n_episodes >= needed or needed == episodes_needed(Mean()):
             return None
-        return (
-            f"Too few episodes for {measure}: {n_episodes * measure.alpha:.3g} of {n_episodes:,} lie in its tail. "
-            f"Use at least {math.ceil(MIN_TAIL_EPISODES / measure.alpha):,}."
-        )
+        return f"Too few episodes for {measure}: {n_episodes:,} do not show its tail. Use at least {needed:,}."
 
-    def interval(self, measure: RiskMeasure, confidence: float = 0.95) -> tuple[float, float]:
-        """A confidence interval: from order statistics for VaR, else from the spread of the measure's influence."""
-        from scipy import stats
-
+    def interval(self, measure: RiskMeasure, confidence: float = CONFIDENCE) -> tuple[float, float]:
+        """A confidence interval. It is (−∞, ∞) if the episodes are too few or show none of the measure's noise."""
         check_number("confidence", confidence, above=0, below=1)
-        n_episodes = len(self.returns)
-        if isinstance(measure, VaR):
-            low, high = stats.binom.interval(confidence, n_episodes, measure.alpha)
-            ordered = np.concatenate([[-np.inf], np.sort(self.returns), [np.inf]])
-            return float(ordered[int(low)]), float(ordered[int(high) + 1])
-        if n_episodes < max(2, measure.min_episodes):
-            return -math.inf, math.inf
-        # The influence of a tail measure is skewed, and Hall's (1992) transformation allows for that.
-        influence, value = measure.influence(self.returns), measure(self.returns)
-        spread = influence.std(ddof=1)
-        skew = np.mean(((influence - influence.mean()) / spread) ** 3) if spread > 0 else 0.0
-        scores = stats.t.ppf([(1 + confidence) / 2, (1 - confidence) / 2], n_episodes - 1) / math.sqrt(n_episodes)
-        if abs(skew) > 1e-6:
-            scores = 3 / skew * (np.cbrt(1 + skew * (scores - skew / (6 * n_episodes))) - 1)
-        return float(value - spread * scores[0]), float(value - spread * scores[1])
+        return interval(measure, self.returns, confidence)
 
-    def to_frame(self, alpha: float = 0.05, confidence: float = 0.95) -> pd.DataFrame:
+    def to_frame(self, alpha: float = 0.05, confidence: float = CONFIDENCE) -> pd.DataFrame:
         """One row per statistic, with the columns value, low and high."""
-        measures = {"mean": Mean(), "std": Std(), "gini": GiniDeviation(), "VaR": VaR(alpha), "CVaR": CVaR(alpha)}
         rows = {
-            name: (measure(self.returns), *self.interval(measure, confidence)) for name, measure in measures.items()
+            name: (measure(self.returns), *self.interval(measure, confidence))
+            for name, measure in statistics(alpha).items()
         }
         # No sample can bound the worst case from below.
         rows["worst"] = (self.returns.min(), -math.inf, self.returns.min())
@@ -82,23 +70,28 @@ class RiskReport:
             warnings.warn(note, stacklevel=2)
         return pd.DataFrame.from_dict(rows, orient="index", columns=["value", "low", "high"])
 
-    def summary(self, alpha: float = 0.05, confidence: float = 0.95) -> str:
+    def summary(self, alpha: float = 0.05, confidence: float = CONFIDENCE) -> str:
         """`to_frame` as text, with how the episodes were played and any caveat."""
         with warnings.catch_warnings(action="ignore"):
-            table = self.to_frame(alpha, confidence).to_string(float_format="{:.5g}".format)
+            table = self.to_frame(alpha, confidence)
+        unbounded = ", ".join(name for name, row in table.iterrows() if (row["low"], row["high"]) == NO_INTERVAL)
         mode = {None: "", True: ", deterministic actions", False: ", sampled actions"}[self.deterministic]
-        discount = "" if self.gamma == 1 else f", discounted by gamma={self.gamma:g}"
+        discount = "" if self.gamma == 1 else f", discounted by gamma={self.gamma}"
         lines = [
             f"{self.name}: {len(self.returns):,} episodes{mode}{discount}",
-            table,
+            table_text(table),
             f"VaR and CVaR are of the worst {100 * alpha:g}%. low and high: {100 * confidence:g}% confidence.",
-            self.tail_note(CVaR(alpha)),
+            unbounded and f"There is no interval for {unbounded}: the episodes are too few, or too alike.",
+            *self._caveats(alpha, confidence),
         ]
         return "\n".join(filter(None, lines))
 
     def plot(self, alpha: float = 0.05, ax: Any = None) -> Any:
         """The histogram of returns, with the worst fraction `alpha` marked. Returns the matplotlib axes."""
         return compare([self], alpha).plot(ax)
+
+    def _caveats(self, alpha: float, confidence: float = CONFIDENCE) -> list[str]:
+        return [*filter(None, [self.tail_note(CVaR(alpha))]), unseen_loss(len(self.returns), confidence), *self.notes]
 
 
 @dataclass(frozen=True)
@@ -115,8 +108,14 @@ class Comparison:
         return pd.DataFrame(rows, index=[report.name for report in self.reports])
 
     def summary(self) -> str:
-        table = self.to_frame().to_string(float_format="{:.5g}".format)
-        return f"{table}\nVaR and CVaR are of the worst {100 * self.alpha:g}%."
+        """`to_frame` as text, with each report's caveats. One that holds for all is given once."""
+        with warnings.catch_warnings(action="ignore"):
+            lines = [table_text(self.to_frame()), f"VaR and CVaR are of the worst {100 * self.alpha:g}%."]
+        caveats = [report._caveats(self.alpha) for report in self.reports]
+        shared = [caveat for caveat in caveats[0] if all(caveat in own for own in caveats)]
+        for report, own in zip(self.reports, caveats, strict=True):
+            lines += [f"{report.name}: {caveat}" for caveat in own if caveat not in shared]
+        return "\n".join(lines + shared)
 
     def plot(self, ax: Any = None) -> Any:
         """All the histograms on one set of axes, which is returned."""

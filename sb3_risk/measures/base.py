@@ -45,12 +45,12 @@ class RiskMeasure(ABC):
 
     def influence(self, returns: ArrayLike, weights: ArrayLike | None = None) -> np.ndarray:
         """u(R) for each return: the gain in ρ from more probability on it, up to a constant. ∇ρ = E[u(R)·Σ∇log π]."""
-        values, probabilities, position = _distribution(returns, weights)
-        with th.enable_grad():
+        with th.inference_mode(False), th.enable_grad():
+            values, probabilities, position = _distribution(returns, weights)
             value = self.evaluate(values, probabilities.requires_grad_())
-        if not getattr(value, "requires_grad", False):
-            raise TypeError(f"{type(self).__name__}.evaluate must compute its result from `weights` with torch")
-        return th.autograd.grad(value, probabilities)[0].numpy()[position]
+            if not getattr(value, "requires_grad", False):
+                raise TypeError(f"{type(self).__name__}.evaluate must compute its result from `weights` with torch")
+            return th.autograd.grad(value, probabilities)[0].numpy()[position]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"

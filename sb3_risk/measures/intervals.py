@@ -1,0 +1,90 @@
+"""How sure a sample makes us of a measure. Limits and reports share these intervals."""
+
+import bisect
+import math
+
+import numpy as np
+
+from sb3_risk.measures.base import RiskMeasure
+from sb3_risk.measures.tail import VaR
+from sb3_risk.printing import RELATIVE_ROUNDING
+
+CONFIDENCE = 0.95
+NO_INTERVAL = (-math.inf, math.inf)
+FEWEST_EPISODES = 30
+FEWEST_TAIL_EPISODES = 10
+
+
+def interval(measure: RiskMeasure, returns: np.ndarray, confidence: float = CONFIDENCE) -> tuple[float, float]:
+    """A confidence interval, or `NO_INTERVAL` if the episodes are too few or show none of the measure's noise."""
+    if len(returns) < episodes_needed(measure):
+        return NO_INTERVAL
+    low, high = (plausible_extreme(measure, returns, side, confidence) for side in (-1, 1))
+    # Only a quantile is safe from a loss too rare to have been seen, so only its interval can be a point.
+    is_point = math.isclose(low, high, rel_tol=RELATIVE_ROUNDING)
+    return NO_INTERVAL if is_point and not isinstance(measure, VaR) else (low, high)
+
+
+def plausible_extreme(measure: RiskMeasure, returns: np.ndarray, side: int, confidence: float = CONFIDENCE) -> float:
+    """The lowest (`side` −1) or highest (+1) value of the measure that the sample supports.
+
+    VaR's is an order statistic. Any other is by empirical likelihood: the measure under the most extreme reweighting
+    of the episodes that a likelihood-ratio test accepts.
+    """
+    from scipy import stats
+
+    ordered = np.sort(returns)
+    if isinstance(measure, VaR):
+        below, above = stats.binom.interval(confidence, len(ordered), measure.alpha)
+        return float(np.r_[-np.inf, ordered, np.inf][int(below if side < 0 else above + 1)])
+    # The next episode may lie beyond all of these. Allowing for one keeps the coverage under rare or heavy losses.
+    beyond = [edge[0] + (edge[0] - edge[1:]).mean() for edge in (ordered[:11], ordered[::-1][:11])]
+    sample = max([ordered, *(np.append(ordered, extra) for extra in beyond)], key=lambda each: side * measure(each))
+    value, deviance = measure(sample), stats.chi2.ppf(confidence, 1)
+    first = _tilted(side * measure.influence(sample), deviance)
+    refined = _tilted(side * measure.influence(sample, first), deviance)
+    # A quantile inside a user's measure moves with the weights but has no gradient in them.
+    stepped = _tilted(side * (sample > value), deviance)
+    return side * max(side * measure(sample, weights) for weights in (None, first, refined, stepped))
+
+
+def _tilted(gains: np.ndarray, deviance: float) -> np.ndarray:
+    """The weights w, with mean 1, that maximise w·gains subject to −2Σ ln w = `deviance`."""
+    from scipy.optimize import brentq
+
+    if not 0 < np.ptp(gains) < np.inf:
+        return np.ones(len(gains))
+    shortfalls = (gains.max() - gains) / np.ptp(gains)
+
+    def weights(log_tilt: float) -> np.ndarray:
+        unscaled = 1 / (1 + math.exp(log_tilt) * shortfalls)
+        return unscaled / unscaled.mean()
+
+    return weights(brentq(lambda log_tilt: -2 * np.log(weights(log_tilt)).sum() - deviance, -30, 60, xtol=1e-6))
+
+
+def episodes_needed(measure: RiskMeasure) -> int:
+    """The smallest sample that shows the measure's tail.
+
+    A user's measure need not declare its tail, so it is probed: five episodes must not carry over half of its weight.
+    """
+    declared = max(FEWEST_EPISODES, FEWEST_TAIL_EPISODES * measure.min_episodes)
+    # So small a gap leaves only the part of the measure that is free of units.
+    gap = 1e-9
+    worst, best = measure([0.0]), measure([gap])
+    if not math.isclose(abs(best - worst), gap, rel_tol=1e-3):
+        return declared
+
+    def is_enough(n_episodes: int) -> bool:
+        few = [FEWEST_TAIL_EPISODES / 2, n_episodes - FEWEST_TAIL_EPISODES / 2]
+        moved = max(abs(measure([0.0, gap], few) - best), abs(measure([gap, 0.0], few) - worst))
+        return moved <= gap / 2 * (1 + 1e-9)
+
+    return declared if is_enough(declared) else bisect.bisect_left(range(10**9), True, declared, key=is_enough)
+
+
+def unseen_loss(n_episodes: int, confidence: float = CONFIDENCE) -> str:
+    """The sentence that goes with every interval: none can allow for a loss that the sample never met."""
+    frequency = 1 - (1 - confidence) ** (1 / n_episodes)
+    percent = np.format_float_positional(100 * frequency, precision=2, fractional=False, trim="-")
+    return f"The sample cannot rule out a loss worse than any seen in up to {percent}% of episodes."
