@@ -23,7 +23,7 @@ from sb3_risk_envs.checks import check_number
 
 Status = Literal["missed", "undecided", "met"]
 WORST_TO_BEST: tuple[Status, ...] = ("missed", "undecided", "met")
-#: How many of the most harmful episodes count as fact and not as noise.
+#: How many of the most harmful episodes count as fact and not as noise, so that a large loss cannot excuse itself.
 TAKEN_AS_FACT = 3
 
 
@@ -74,8 +74,8 @@ class Limit:
             if len(sample) >= episodes_needed(self.measure) and self._allows(cautious):
                 status = "met"
         elif len(sample) >= FEWEST_EPISODES:
-            hopeful = high if self.sign > 0 else low
-            if not (self._allows(hopeful) and self._allows(value + self._benefit_of_doubt(sample))):
+            hopeful = plausible_extreme(self.measure, sample, self.sign, n_fixed=TAKEN_AS_FACT)
+            if not (self._allows(hopeful) and self._allows(high if self.sign > 0 else low)):
                 status = "missed"
         return Verdict(self, status, _finite(value), _finite(low), _finite(high), len(sample))
 
@@ -85,14 +85,6 @@ class Limit:
 
     def _allows(self, value: float) -> bool:
         return self.sign * (value - self.bound) >= -RELATIVE_ROUNDING * abs(self.bound)
-
-    def _benefit_of_doubt(self, returns: np.ndarray) -> float:
-        """The noise towards the safe side, without the most harmful episodes: a large loss must not excuse itself."""
-        ordered = np.sort(returns)
-        # Ties in influence go to the outermost episodes, whatever order they were played in.
-        harm_first = np.lexsort((self.sign * ordered, self.sign * self.measure.influence(ordered)))
-        rest = ordered[harm_first[TAKEN_AS_FACT:]]
-        return plausible_extreme(self.measure, rest, self.sign) - self.measure(rest)
 
     def __str__(self) -> str:
         return f"{self.measure} {'>=' if self.sign > 0 else '<='} {self.bound:.15g}"

@@ -50,6 +50,13 @@ def test_more_losses_never_improve_the_verdict(bound):
     assert (statuses[0], statuses[-1]) == ("met", "missed")
 
 
+@pytest.mark.parametrize("size", [1, 1e6])
+def test_a_quantile_is_judged_by_a_count_of_losses(size):
+    limit = Limit(VaR(0.05), at_least=0)
+    statuses = [limit.judge(losses(count, size, 1000)).status for count in (30, 49, 51, 55, 70)]
+    assert statuses == ["met", "undecided", "undecided", "undecided", "missed"]
+
+
 @pytest.mark.parametrize(("offset", "unit"), [(0, 1), (1e6, 1), (-1e9, 1), (0, 1e-9), (5e9, 1e6)])
 @pytest.mark.parametrize(
     ("margin", "status"), [(0.4, "met"), (0.02, "undecided"), (-0.02, "undecided"), (-0.2, "missed")]

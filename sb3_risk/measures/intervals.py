@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from functools import partial
 
 import numpy as np
 
@@ -25,11 +26,13 @@ def interval(measure: RiskMeasure, returns: np.ndarray, confidence: float = CONF
     return NO_INTERVAL if is_point and not isinstance(measure, VaR) else (low, high)
 
 
-def plausible_extreme(measure: RiskMeasure, returns: np.ndarray, side: int, confidence: float = CONFIDENCE) -> float:
+def plausible_extreme(
+    measure: RiskMeasure, returns: np.ndarray, side: int, confidence: float = CONFIDENCE, n_fixed: int = 0
+) -> float:
     """The lowest (`side` −1) or highest (+1) value of the measure that the sample supports.
 
     VaR's is an order statistic. Any other is by empirical likelihood: the measure under the most extreme reweighting
-    of the episodes that a likelihood-ratio test accepts.
+    of the episodes that a likelihood-ratio test accepts. The `n_fixed` most opposed to it keep their weight.
     """
     from scipy import stats
 
@@ -40,27 +43,30 @@ def plausible_extreme(measure: RiskMeasure, returns: np.ndarray, side: int, conf
     # The next episode may lie beyond all of these. Allowing for one keeps the coverage under rare or heavy losses.
     beyond = [edge[0] + (edge[0] - edge[1:]).mean() for edge in (ordered[:11], ordered[::-1][:11])]
     sample = max([ordered, *(np.append(ordered, extra) for extra in beyond)], key=lambda each: side * measure(each))
-    value, deviance = measure(sample), stats.chi2.ppf(confidence, 1)
-    first = _tilted(side * measure.influence(sample), deviance)
-    refined = _tilted(side * measure.influence(sample, first), deviance)
-    # A quantile inside a user's measure moves with the weights but has no gradient in them.
-    stepped = _tilted(side * (sample > value), deviance)
-    return side * max(side * measure(sample, weights) for weights in (None, first, refined, stepped))
+    deviance, extreme = stats.chi2.ppf(confidence, 1), side * measure(sample)
+    # The second direction serves a quantile in a user's measure, which moves with the weights but has no gradient.
+    for direction in (partial(measure.influence, sample), lambda weights: sample > measure(sample, weights)):
+        weights = None
+        for _ in range(2):
+            weights = _tilted(side * direction(weights), deviance, n_fixed)
+            extreme = max(extreme, side * measure(sample, weights))
+    return side * extreme
 
 
-def _tilted(gains: np.ndarray, deviance: float) -> np.ndarray:
+def _tilted(gains: np.ndarray, deviance: float, n_fixed: int) -> np.ndarray:
     """The weights w, with mean 1, that maximise w·gains subject to −2Σ ln w = `deviance`."""
     from scipy.optimize import brentq
 
-    if not 0 < np.ptp(gains) < np.inf:
-        return np.ones(len(gains))
-    shortfalls = (gains.max() - gains) / np.ptp(gains)
+    weights, free = np.ones(len(gains)), np.argpartition(gains, n_fixed)[n_fixed:]
+    shortfalls = gains.max() - gains[free]
 
-    def weights(log_tilt: float) -> np.ndarray:
-        unscaled = 1 / (1 + math.exp(log_tilt) * shortfalls)
+    def tilt(log_strength: float) -> np.ndarray:
+        unscaled = 1 / (1 + math.exp(log_strength) / shortfalls.max() * shortfalls)
         return unscaled / unscaled.mean()
 
-    return weights(brentq(lambda log_tilt: -2 * np.log(weights(log_tilt)).sum() - deviance, -30, 60, xtol=1e-6))
+    if 0 < shortfalls.max() < np.inf:
+        weights[free] = tilt(brentq(lambda each: -2 * np.log(tilt(each)).sum() - deviance, -15, 40, xtol=1e-4))
+    return weights
 
 
 def episodes_needed(measure: RiskMeasure) -> int:
