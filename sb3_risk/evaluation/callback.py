@@ -7,30 +7,37 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback, StopTrainingOnNoModelImprovement
 
 from sb3_risk.algorithms.per_step import PerStepVariance
 from sb3_risk.evaluation.evaluate import evaluate_risk
 from sb3_risk.evaluation.report import RiskReport
-from sb3_risk.limits import Limit
+from sb3_risk.limits import WORST_TO_BEST, Limit, Verdict, worst_status
 from sb3_risk.measures import Mean, RiskMeasure
 from sb3_risk.measures.base import check_objective
-from sb3_risk.rollouts.callback_support import PERIODIC
+from sb3_risk.measures.intervals import episodes_needed
+from sb3_risk.printing import figure_format
+from sb3_risk.rollouts.callback_support import PERIODIC, walk
 from sb3_risk.rollouts.env_setup import AnyEnv, as_vec_env
 from sb3_risk_envs.checks import check_count
 
 
 def objective_of(model: Any, report: RiskReport, risk: RiskMeasure | None = None) -> float:
-    """The report's score under `risk`, or else under what the model optimises. For SB3's models that is the mean."""
-    if risk is None and isinstance(model, PerStepVariance) and report.reward_moments:
-        return report.reward_moments[0] - model.risk_aversion * report.reward_moments[1]
+    """The report's score under `risk`, or else under what the model optimises. For SB3's models that is the mean.
+
+    For the per-step algorithms it is E[Σ r − λ(r − y)²] over an episode, with y the mean reward per step.
+    """
+    if risk is None and isinstance(model, PerStepVariance) and report.reward_moments and report.lengths is not None:
+        mean, variance = report.reward_moments
+        return float(report.lengths.mean() * (mean - model.risk_aversion * variance))
     return report.score(risk or getattr(model, "risk", Mean()))
 
 
 class RiskEvalCallback(EvalCallback):
     """An `EvalCallback` that keeps the best model by the model's own objective and limits, on sampled actions.
 
-    A model that meets every limit beats one that does not. Among those that do not, the smaller miss wins.
+    Models rank by their worst verdict (met, undecided, missed), then by the smaller miss, then by the objective.
+    `last_verdicts` and `best_verdicts` hold a `Verdict` per limit, and `evaluations_verdicts` their history.
     For the sake of SB3's stop-training callbacks, `best_mean_reward` and `last_mean_reward` hold the objective,
     or −∞ while a limit is missed.
 
@@ -60,13 +67,23 @@ class RiskEvalCallback(EvalCallback):
         self.deterministic, self.risk, self.limits, self.seed = deterministic, risk, limits, seed
         self.last_report: RiskReport | None = None
         self.evaluations_objectives: list[float] = []
-        self._best_rank = (-math.inf, -math.inf)
+        self.evaluations_verdicts: list[list[Verdict]] = []
+        self.last_verdicts: list[Verdict] = []
+        self.best_verdicts: list[Verdict] = []
+        self._best_rank: tuple[float, ...] = ()
+
+    @property
+    def _limits(self) -> Sequence[Limit]:
+        return getattr(self.model, "limits", ()) if self.limits is None else self.limits
 
     def _init_callback(self) -> None:
         # The two envs need not be of one type, as an id or a batched env is as good as any.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Training and eval env are not of the same type")
             super()._init_callback()
+        for limit in self._limits:
+            if self.n_eval_episodes < (needed := episodes_needed(limit.measure)):
+                warnings.warn(f"No model can be shown to meet {limit} unless n_eval_episodes >= {needed}", stacklevel=2)
 
     def _on_step(self) -> bool:
         if self.eval_freq <= 0 or self.n_calls % self.eval_freq:
@@ -74,25 +91,31 @@ class RiskEvalCallback(EvalCallback):
         rank, keep_going = self._evaluate(), True
         if rank > self._best_rank:
             self._best_rank, self.best_mean_reward = rank, self.last_mean_reward
+            self.best_verdicts = self.last_verdicts
             if self.verbose:
                 print("New best model")
             if self.best_model_save_path is not None:
                 self.model.save(os.path.join(self.best_model_save_path, "best_model"))
             if self.callback_on_new_best is not None:
                 keep_going = self.callback_on_new_best.on_step()
+        if getattr(self.model, "warmup_progress", 1) < 1:
+            # The warm-up holds the objective down, which is no sign that learning has stalled.
+            for callback in walk(self):
+                if isinstance(callback, StopTrainingOnNoModelImprovement):
+                    callback.min_evals = max(callback.min_evals, callback.n_calls + 1)
         return keep_going and self._on_event()
 
-    def _evaluate(self) -> tuple[float, float]:
-        """Evaluate and log. Returns what ranks the model: minus its miss of the limits, then its objective."""
+    def _evaluate(self) -> tuple[float, ...]:
+        """Evaluate and log. Returns what ranks the model, the higher the better."""
         report = self.last_report = evaluate_risk(
             self.model, self.eval_env, self.n_eval_episodes, deterministic=self.deterministic, seed=self.seed
         )
         objective = objective_of(self.model, report, self.risk)
-        limits = getattr(self.model, "limits", ()) if self.limits is None else self.limits
-        missed = [limit for limit in limits if not limit.is_met(report.returns)]
-        miss = sum(limit.violation(report.returns) / (abs(limit.bound) or 1) for limit in missed)
-        self.last_mean_reward = -math.inf if missed else objective
+        verdicts = self.last_verdicts = [limit.judge(report.returns) for limit in self._limits]
+        statuses = [verdict.status for verdict in verdicts]
+        self.last_mean_reward = -math.inf if "missed" in statuses else objective
 
+        self.evaluations_verdicts.append(verdicts)
         self.evaluations_timesteps.append(self.num_timesteps)
         self.evaluations_objectives.append(objective)
         if self.log_path is not None:
@@ -110,15 +133,20 @@ class RiskEvalCallback(EvalCallback):
             "objective": objective,
             "mean_reward": mean,
             "std_reward": std,
-            "limits_missed": len(missed),
+            "limits_missed": statuses.count("missed"),
+            "limits_undecided": statuses.count("undecided"),
         }.items():
             self.logger.record(f"eval/{name}", float(value))
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(self.num_timesteps)
         if self.verbose:
-            misses = "".join(f", misses {limit}" for limit in missed)
-            print(f"Eval num_timesteps={self.num_timesteps}, objective={objective:.5g}, mean={mean:.5g}{misses}")
-        return -miss, objective
+            write = figure_format([*self.evaluations_objectives[-2:], mean, mean + std], digits=5)
+            heading = f"Eval num_timesteps={self.num_timesteps}, objective={write(objective)}, mean={write(mean)}"
+            print(heading, *verdicts, sep="\n")
+        # Misses of different limits have different units, so they are compared in turn and not added.
+        misses = [0 if each.status == "met" else max(each.limit.violation(report.returns), 0) for each in verdicts]
+        standing = WORST_TO_BEST.index(worst_status(verdicts))
+        return standing, -statuses.count("missed"), *(-miss for miss in misses), objective
 
 
 PERIODIC[RiskEvalCallback] = "eval_freq"
