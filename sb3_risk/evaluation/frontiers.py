@@ -1,46 +1,34 @@
 """Trains over risk levels and seeds, to show what each unit of safety costs."""
 
-import copy
-import io
 import tempfile
 import traceback
 import warnings
-import zipfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import gymnasium as gym
 import joblib
-import numpy as np
 import pandas as pd
 import torch as th
-from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
-from sb3_risk.algorithms.collecting import EpisodeCollector
-from sb3_risk.algorithms.risk_pg import RiskPG
 from sb3_risk.algorithms.risk_ppo import RiskPPO
 from sb3_risk.evaluation.callback import objective_of
-from sb3_risk.evaluation.evaluate import evaluate_risk
-from sb3_risk.evaluation.fingerprint import fingerprint
-from sb3_risk.evaluation.report import RiskReport
-from sb3_risk.limits import Limit
-from sb3_risk.measures import CVaR, GiniDeviation, Mean, RiskMeasure, Std, VaR
-from sb3_risk.rollouts.batched_env import array_dynamics
-from sb3_risk.rollouts.env_setup import as_vec_env
+from sb3_risk.evaluation.problem import EnvSource, Problem
+from sb3_risk.evaluation.report import RiskReport, statistics
+from sb3_risk.evaluation.runs import Level, Run
+from sb3_risk.limits import WORST_TO_BEST, Limit, Verdict, worst_status
+from sb3_risk.measures import CVaR, Mean, MeanCVaR, RiskMeasure, Std
+from sb3_risk.measures.spread import MeanSpread
+from sb3_risk.printing import table_text
 from sb3_risk.saving import write_atomically
-from sb3_risk_envs import ArrayEnv
 from sb3_risk_envs.checks import check_choice, check_count
-
-Level = float | RiskMeasure | Limit
 
 
 @dataclass(frozen=True)
 class Frontier:
-    """`table` has a row per finished run. `models` and `reports` are in its order. `failures` holds tracebacks."""
+    """`table` has a row per finished run, and each list is in its order. `failures` holds tracebacks."""
 
     table: pd.DataFrame
     models: list[Any]
@@ -48,22 +36,48 @@ class Frontier:
     failures: dict[str, str]
     directory: Path
     alpha: float
+    levels: list[Level]
+    verdicts: list[list[Verdict]]
 
-    def plot(self, risk: str = "std", ax: Any = None) -> Any:
-        """The mean against a column of the table: "std", "gini", "VaR" or "CVaR". Returns the matplotlib axes."""
+    def summary(self) -> str:
+        """`table` as text, with enough digits to tell its figures apart."""
+        return table_text(self.table.dropna(axis="columns", how="all"))
+
+    def plot(self, risk: str | RiskMeasure | None = None, ax: Any = None) -> Any:
+        """The mean against a measure, with each run marked by its verdict. Returns the matplotlib axes.
+
+        :param risk: a measure, or "std", "gini", "VaR" or "CVaR". By default, the levels' own measure.
+        """
         from sb3_risk.evaluation.plots import plot_frontier
 
-        labels = {"std": "Standard deviation of the return", "gini": "Gini deviation of the return"}
-        labels |= {name: f"{name} of the worst {100 * self.alpha:g}% (higher is safer)" for name in ("VaR", "CVaR")}
-        check_choice("risk", risk, *labels)
-        return plot_frontier(self.table, risk, labels[risk], ax)
+        if isinstance(risk, str):
+            check_choice("risk", risk, "std", "gini", "VaR", "CVaR")
+            risk = statistics(self.alpha)[risk]
+        return plot_frontier(self, risk or self._own_measure(), ax)
+
+    def _own_measure(self) -> RiskMeasure:
+        """The risk that the levels limit, or else the one that they trade against the mean."""
+        limited = [level.measure for level in self.levels if isinstance(level, Limit)]
+        traded = [_risk_in(level) for level in self.levels if isinstance(level, RiskMeasure) and level != Mean()]
+        measures = limited or traded or [Std()]
+        if len({repr(measure) for measure in measures}) == 1:
+            return measures[0]
+        return CVaR(self.alpha) if all(isinstance(measure, CVaR) for measure in measures) else Std()
+
+
+def _risk_in(objective: RiskMeasure) -> RiskMeasure:
+    if isinstance(objective, MeanSpread):
+        return objective.spread
+    return CVaR(objective.alpha) if isinstance(objective, MeanCVaR) else objective
 
 
 def frontier(
-    env: str | gym.Env | Callable[[], Any],
+    env: str | EnvSource,
     levels: Iterable[Level],
     *,
     env_kwargs: dict[str, Any] | None = None,
+    eval_env: str | EnvSource | None = None,
+    eval_env_kwargs: dict[str, Any] | None = None,
     algorithm: Any = RiskPPO,
     policy: Any = "MlpPolicy",
     seeds: int | Iterable[int] = 3,
@@ -77,143 +91,130 @@ def frontier(
 ) -> Frontier:
     """Train and evaluate one model for each level and seed, in parallel, on one thread each.
 
-    Each run is written to `directory` as it ends. The same call with the same directory does only what is missing.
+    Each run is written to `directory` as it ends. The same call with the same directory trains only the runs that
+    are missing, damaged, or no longer true of the env.
     A run that fails is reported in a warning and in `failures`, and does not stop the others.
 
     :param env: an id, a picklable env, or a function that makes an env or a `VecEnv`
     :param env_kwargs: the arguments for an id
+    :param eval_env: the env to score on. By default it is `env`, or for `Allocation-v0` its test period.
+    :param eval_env_kwargs: the arguments for `eval_env`'s id or, with no `eval_env`, those that differ from `env`'s
     :param levels: measures or limits for `RiskPPO`, or numbers for an algorithm that takes `risk_aversion`
     :param seeds: the seeds, or how many
     :param directory: by default a new temporary one
     :param backend: a joblib backend, or "ray" for the cluster that `ray.init` has joined
     """
     check_count("n_eval_episodes", n_eval_episodes)
-    tail = {"VaR": VaR(alpha), "CVaR": CVaR(alpha)}
-    if isinstance(env, str):
-        env = _portable(env, env_kwargs or {})
-    elif env_kwargs:
-        raise TypeError("env_kwargs goes with an env id")
+    measures = statistics(alpha)
+    problem = Problem.of(env, env_kwargs, eval_env, eval_env_kwargs)
     seeds = list(range(seeds) if isinstance(seeds, int) else seeds)
     runs = [
-        _Run(algorithm, policy, env, level, int(seed), total_timesteps, n_eval_episodes, algorithm_kwargs)
+        Run(algorithm, policy, problem, level, int(seed), total_timesteps, n_eval_episodes, algorithm_kwargs)
         for level in levels
         for seed in seeds
     ]
     if not runs:
         raise ValueError("frontier needs at least one level and one seed")
+    identity = problem.identity()
+    if identity is None and directory is not None:
+        warnings.warn(
+            "The env plays differently under the same seed, so no stored run can be checked and none is reused. "
+            "To resume sweeps, draw its randomness from self.np_random.",
+            stacklevel=2,
+        )
     folder = Path(directory or tempfile.mkdtemp(prefix="frontier-"))
-    paths = [folder / f"{fingerprint(run)}.zip" for run in runs]
 
-    failures = {}
-    missing = [(index, run) for index, run in enumerate(runs) if not paths[index].exists()]
+    paths, jobs, contents, failures = {}, {}, {}, {}
+    for position, run in enumerate(runs):
+        try:
+            with _one_thread():
+                path = paths[position] = folder / run.file_name(identity)
+            jobs[position] = _Job(position, run, path.read_bytes() if identity and path.exists() else None)
+        except Exception:
+            failures[run.label] = traceback.format_exc()
     try:
-        for index, outcome in _in_parallel(missing, n_jobs, backend):
-            if isinstance(outcome, bytes):
-                write_atomically(paths[index], outcome)
-            else:
-                failures[runs[index].label] = outcome
+        for position, outcome, reason_to_retrain in _in_parallel(list(jobs.values()), n_jobs, backend):
+            label = runs[position].label
+            if isinstance(outcome, str):
+                failures[label] = outcome
+                continue
+            contents[position] = outcome
+            if outcome != jobs[position].stored:
+                write_atomically(paths[position], outcome)
+            if reason_to_retrain:
+                warnings.warn(f"The run for {label} was trained again: {reason_to_retrain}", stacklevel=2)
     except BaseException as error:
         error.add_note(f"Finished runs are kept. To resume, call frontier again with directory={str(folder)!r}.")
         raise
 
-    finished = [(run, *run.read(path)) for run, path in zip(runs, paths, strict=True) if path.exists()]
-    if not finished:
+    if not contents:
         raise RuntimeError(f"Every run failed. The first:\n{next(iter(failures.values()))}")
     for label, error_text in failures.items():
         warnings.warn(f"The run for {label} failed: {error_text.splitlines()[-1]}", stacklevel=2)
-    measures = {"mean": Mean(), "std": Std(), "gini": GiniDeviation(), **tail}
+    finished = [(runs[index], *runs[index].read(contents[index])) for index in sorted(contents)]
+    verdicts = [
+        [limit.judge(report.returns) for limit in run.settings.get("limits", ())] for run, _, report in finished
+    ]
     rows = [
         {"level": str(run.level), "seed": run.seed, "objective": objective_of(model, report)}
         | {name: report.score(measure) for name, measure in measures.items()}
-        | {"limits_met": all(limit.is_met(report.returns) for limit in getattr(model, "limits", ()))}
-        for run, model, report in finished
+        | _limit_columns(run.level, own)
+        for (run, model, report), own in zip(finished, verdicts, strict=True)
     ]
-    _, models, reports = map(list, zip(*finished, strict=True))
-    return Frontier(pd.DataFrame(rows), models, reports, failures, folder, alpha)
+    done, models, reports = map(list, zip(*finished, strict=True))
+    table = pd.DataFrame(rows).astype(dict.fromkeys(["limit_value", "limit_low", "limit_high"], float))
+    return Frontier(table, models, reports, failures, folder, alpha, [run.level for run in done], verdicts)
 
 
-def _portable(env_id: str, env_kwargs: dict[str, Any]) -> gym.Env | Callable[[], gym.Env]:
-    """The env in a form that needs no registry, since a worker lacks the ids that the user's script registered.
-
-    Array dynamics go whole, so that a run's hash covers what they read from a file.
-    """
-    with gym.make(env_id, **env_kwargs) as env:
-        dynamics = array_dynamics(env)
-    return ArrayEnv(dynamics) if dynamics else partial(gym.make, env.spec)  # type: ignore[arg-type]
-
-
-@dataclass(frozen=True)
-class _Run:
-    """Its result is the model's own file with the report added, so that one atomic write stores both."""
-
-    algorithm: Any
-    policy: Any
-    env: Any
-    level: Level
-    seed: int
-    total_timesteps: int | None
-    n_eval_episodes: int
-    algorithm_kwargs: dict[str, Any]
-
-    def __post_init__(self) -> None:
-        if isinstance(self.level, RiskMeasure | Limit) != issubclass(self.algorithm, RiskPPO | RiskPG):
-            raise TypeError(
-                f"{self.algorithm.__name__} cannot take the level {self.level!r}. RiskPPO takes measures such as "
-                "MeanVariance(1.0), or limits. An algorithm with risk_aversion takes numbers."
-            )
-
-    @property
-    def label(self) -> str:
-        return f"{self.level}, seed {self.seed}"
-
-    def train(self) -> bytes:
-        settings = dict(self.algorithm_kwargs)
-        if isinstance(self.level, Limit):
-            settings["limits"] = [*settings.get("limits", ()), self.level]
-        else:
-            settings["risk" if isinstance(self.level, RiskMeasure) else "risk_aversion"] = self.level
-        env = as_vec_env(self.env() if callable(self.env) else copy.deepcopy(self.env))
-        with closing(env):
-            if (normalizer := unwrap_vec_normalize(env)) and normalizer.norm_obs:
-                raise ValueError("The models would be useless without VecNormalize's statistics: set norm_obs=False")
-            model = self.algorithm(self.policy, env, seed=self.seed, **settings).learn(self.total_timesteps)
-            report = evaluate_risk(model, env, self.n_eval_episodes, seed=self.seed)
-        content = io.BytesIO()
-        model.save(content)
-        with zipfile.ZipFile(content, "a") as archive, archive.open("report.npz", "w", force_zip64=True) as file:
-            np.savez(file, returns=report.returns, lengths=report.lengths, moments=report.reward_moments)  # type: ignore[arg-type]
-        return content.getvalue()
-
-    def read(self, path: Path) -> tuple[Any, RiskReport]:
-        model = self.algorithm.load(path)
-        gamma = model.gamma if isinstance(model, EpisodeCollector) else 1.0
-        with zipfile.ZipFile(path) as archive, np.load(io.BytesIO(archive.read("report.npz"))) as saved:
-            return model, RiskReport(
-                saved["returns"], self.label, False, saved["lengths"], tuple(saved["moments"]), gamma
-            )
+def _limit_columns(level: Level, verdicts: list[Verdict]) -> dict[str, Any]:
+    """The verdict on all of a run's limits, and the figures of the level's own limit or else of the worst off."""
+    candidates = verdicts[-1:] if isinstance(level, Limit) else verdicts
+    shown = min(candidates, key=lambda verdict: WORST_TO_BEST.index(verdict.status), default=None)
+    return {
+        "limits_met": worst_status(verdicts) == "met",
+        "verdict": shown and worst_status(verdicts),
+        "limit": shown and str(shown.limit),
+    } | {f"limit_{name}": getattr(shown, name, None) for name in ("value", "low", "high")}
 
 
-def _attempt(index: int, run: _Run) -> tuple[int, bytes | str]:
-    """The run's file, or its traceback. Bytes travel back from a worker that shares no disk."""
+class _Job(NamedTuple):
+    """Files travel as bytes, since a worker may share no disk."""
+
+    position: int
+    run: Run
+    stored: bytes | None
+
+
+def _attempt(job: _Job) -> tuple[int, bytes | str, str | None]:
+    """The job's position, the run's file or its traceback, and why a stored file was not good."""
+    reason = None
+    try:
+        with _one_thread():
+            reason = job.run.reason_to_retrain(job.stored) if job.stored is not None else None
+            return job.position, job.run.train() if job.stored is None or reason else job.stored, reason
+    except Exception:
+        return job.position, traceback.format_exc(), reason
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
     threads = th.get_num_threads()
     th.set_num_threads(1)
     try:
-        return index, run.train()
-    except Exception:
-        return index, traceback.format_exc()
+        yield
     finally:
         th.set_num_threads(threads)
 
 
-def _in_parallel(jobs: list[tuple[int, _Run]], n_jobs: int, backend: str | None) -> Iterator[tuple[int, bytes | str]]:
-    """Each run's outcome, as soon as the backend can give it."""
+def _in_parallel(jobs: list[_Job], n_jobs: int, backend: str | None) -> Iterator[tuple[int, bytes | str, str | None]]:
+    """Each job's outcome, as soon as the backend can give it."""
     if backend == "ray":
         try:
             from ray.util.joblib import register_ray
         except ImportError as error:
             raise ImportError('backend="ray" needs Ray: pip install "ray>=2.40"') from error
         register_ray()
-    tasks = [joblib.delayed(_attempt)(*job) for job in jobs]
+    tasks = [joblib.delayed(_attempt)(job) for job in jobs]
     with joblib.parallel_config(backend) if backend else nullcontext():
         if joblib.parallel.get_active_backend()[0].supports_return_generator:
             yield from joblib.Parallel(n_jobs, return_as="generator_unordered", batch_size=1)(tasks)
