@@ -72,6 +72,8 @@ def _bin_edges(samples: list[np.ndarray], alpha: float) -> np.ndarray:
 
 def plot_frontier(result: "Frontier", measure: RiskMeasure, ax: Any = None) -> Any:
     """Mean against risk: a mark per run with its interval, and a line through the levels that missed no limit."""
+    # On a figure of our own there is room for the legend beside the runs.
+    placement = {} if ax else {"loc": "upper left", "bbox_to_anchor": (1.01, 1)}
     ax = ax or _new_axes()
     runs = result.table[["level", "mean"]].assign(
         risk=[measure(report.returns) for report in result.reports], status=list(map(worst_status, result.verdicts))
@@ -96,8 +98,8 @@ def plot_frontier(result: "Frontier", measure: RiskMeasure, ax: Any = None) -> A
             for status, style in MARKERS.items()
         ]
     safer = "higher" if measure.higher_is_better else "lower"
-    _label_axes(ax, f"{_plain(measure)} of the return, with 95% intervals ({safer} is safer)", "Mean return")
-    ax.legend(handles=handles, fontsize="small")
+    _label_axes(ax, f"{_plain(measure)} with 95% intervals ({safer} is safer)", "Mean return")
+    ax.legend(handles=handles, fontsize="small", **placement)
     return ax
 
 
