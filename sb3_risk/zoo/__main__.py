@@ -9,7 +9,7 @@ def main() -> None:
     try:
         from sb3_risk.zoo.launcher import launch
     except ModuleNotFoundError as error:
-        sys.exit(f'The zoo needs its extra ({error}): pip install "rl_zoo3>=2.9" requests')
+        sys.exit(f'The zoo needs its extra ({error}): pip install "rl_zoo3>=2.9.1" requests')
     launch(sys.argv.pop(1))
 
 
