@@ -2,6 +2,8 @@ import itertools
 import math
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -229,3 +231,39 @@ def test_the_landers_exhaust_does_not_pile_up_between_renders():
     for _ in range(40):
         env.step(2)
     assert 0 < len(env.unwrapped.particles) < 20
+
+
+@pytest.mark.parametrize("name", ARRAY_ENVS)
+@pytest.mark.parametrize("limit", [1, 3, -1])
+def test_make_vec_truncates_as_single_envs_do(name, limit):
+    kwargs = ARRAY_ENVS[name] | {"horizon": 3 if limit < 3 else 5, "max_episode_steps": limit, "render_mode": None}
+    ours, theirs = gym.make_vec(name, 1, **kwargs), gym.make_vec(name, 1, "sync", **kwargs)
+    np.testing.assert_array_equal(ours.reset(seed=0)[0], theirs.reset(seed=0)[0])
+    actions = np.zeros(ours.action_space.shape, ours.action_space.dtype)
+    for _ in range(9):
+        np.testing.assert_equal(ours.step(actions)[:4], theirs.step(actions)[:4])
+
+
+def test_evaluation_keeps_a_vector_envs_time_limit():
+    env = gym.make_vec("Portfolio-v0", 4, max_episode_steps=3, disable_env_checker=True)
+    assert set(evaluate_risk(lambda _: 1, env, 20).lengths) == {3}
+
+
+def test_a_reset_mask_restarts_only_its_lanes():
+    env = gym.make_vec("AmericanOption-v0", 2, horizon=4)
+    env.reset(seed=0)
+    env.step([0, 0])
+    assert env.reset(options={"reset_mask": np.array([True, False])})[0][:, 1].tolist() == [0, 0.25]
+
+
+@pytest.mark.parametrize("make", [gym.make, gym.make_vec])
+@pytest.mark.parametrize("name", ["Portfolio-v0", "sb3_risk/AmericanOption-v0", "Hedging-v0"])
+def test_a_spec_survives_json(make, name):
+    env = make(name, horizon=7, max_episode_steps=3)
+    again = make(gym.envs.registration.EnvSpec.from_json(env.spec.to_json()))
+    assert (again.spec, again.unwrapped.dynamics.horizon) == (env.spec, 7)
+
+
+def test_the_declared_gymnasium_is_one_whose_autoreset_mode_we_can_read():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert "gymnasium>=1.4,<2" in project["dependencies"]

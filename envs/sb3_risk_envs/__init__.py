@@ -2,6 +2,7 @@
 
 from sb3_risk_envs.allocation import Allocation
 from sb3_risk_envs.backtests import backtest, plot_backtest
+from sb3_risk_envs.checker import check_dynamics
 from sb3_risk_envs.dynamics import Dynamics
 from sb3_risk_envs.hedging import Hedging
 from sb3_risk_envs.option import AmericanOption
@@ -22,6 +23,7 @@ __all__ = [
     "Portfolio",
     "ReturnDistribution",
     "backtest",
+    "check_dynamics",
     "load_prices",
     "plot_backtest",
 ]

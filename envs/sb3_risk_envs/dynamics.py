@@ -12,7 +12,11 @@ MAX_HORIZON = 50_000
 
 
 class Dynamics(ABC):
-    """An environment's parameters and rules. All that changes in an episode lives in a `State`."""
+    """An environment's parameters and rules. All that changes in an episode lives in a `State`.
+
+    Each row of the state, called a lane, is an episode that owes nothing to the others. To forbid actions, add a
+    method `action_masks(self, state)` that returns a bool array of shape (n_lanes, n_actions), True where allowed.
+    """
 
     #: The most steps that an episode can take.
     horizon: int
@@ -35,7 +39,7 @@ class Dynamics(ABC):
 
     @abstractmethod
     def observe(self, state: State) -> np.ndarray:
-        """A new float32 array with one observation per lane."""
+        """One observation per lane."""
 
     def restart(self, state: State, lanes: np.ndarray, rng: np.random.Generator) -> None:
         """Begin new episodes in the lanes that the boolean mask selects."""
@@ -46,12 +50,27 @@ class Dynamics(ABC):
 def checked_actions(actions: object, space: spaces.Space, n_lanes: int) -> np.ndarray:
     """A caller's actions as an array with one row per lane. Continuous ones are clipped to their bounds."""
     array, shape = np.asarray(actions), (n_lanes, *(space.shape or ()))
-    if array.size == math.prod(shape):
-        if isinstance(space, spaces.Box) and np.isfinite(array).all():
+    if array.size == math.prod(shape) and array.dtype.kind in "biuf" and np.isfinite(array).all():
+        if isinstance(space, spaces.Box):
             return np.minimum(np.maximum(array.reshape(shape), space.low), space.high)
-        if isinstance(space, spaces.Discrete) and all(each in range(space.n) for each in set(array.ravel().tolist())):
-            return array.reshape(shape)
+        (first, count), whole = choices(space), array.reshape(n_lanes, -1).astype(int)
+        if ((whole >= first) & (whole < first + count) & (whole == array.reshape(whole.shape))).all():
+            return whole.reshape(shape)
     raise ValueError(f"Expected {n_lanes} action(s) in {space}, got {actions!r}")
+
+
+def choices(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
+    """For each number in a discrete action, its lowest value and how many values it can take."""
+    if isinstance(space, spaces.Discrete):
+        return np.array([space.start], int), np.array([space.n], int)
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.start.astype(int).ravel(), space.nvec.astype(int).ravel()
+    size = spaces.flatdim(space)
+    return np.zeros(size, int), np.full(size, 2)
+
+
+def count_lanes(state: State) -> int:
+    return len(next(iter(state.values())))
 
 
 def take(state: State, lanes: np.ndarray) -> State:
@@ -60,6 +79,8 @@ def take(state: State, lanes: np.ndarray) -> State:
 
 def put(state: State, lanes: np.ndarray, part: State) -> None:
     for name, values in part.items():
+        # An entry may start as integers and become fractions.
+        state[name] = state[name].astype(np.promote_types(state[name].dtype, values.dtype), copy=False)
         state[name][lanes] = values
 
 

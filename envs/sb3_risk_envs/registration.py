@@ -10,28 +10,48 @@ from sb3_risk_envs.dynamics import Dynamics
 from sb3_risk_envs.hedging import Hedging
 from sb3_risk_envs.option import AmericanOption
 from sb3_risk_envs.portfolio import Portfolio
-from sb3_risk_envs.views import ArrayEnv, ArrayVectorEnv
+from sb3_risk_envs.views import ArrayEnv, ArrayVectorEnv, TimeLimitedVectorEnv
 
-DYNAMICS: dict[str, type[Dynamics]] = {
-    "Portfolio-v0": Portfolio,
-    "AmericanOption-v0": AmericanOption,
-    "Allocation-v0": Allocation,
-    "Hedging-v0": Hedging,
-}
+# As `gym.make` spells it.
+NO_TIME_LIMIT = -1
 
 
-def make_env(name: str, /, render_mode: str | None = None, **kwargs: Any) -> ArrayEnv:
-    # SB3 and RL Zoo ask every env for a render mode. These have nothing to draw.
-    return ArrayEnv(DYNAMICS[name](**kwargs))
+def _make(
+    dynamics_class: type[Dynamics],
+    /,
+    num_envs: int | None = None,
+    max_episode_steps: int | None = None,
+    render_mode: str | None = None,
+    disable_env_checker: bool | None = None,
+    **parameters: Any,
+) -> ArrayEnv | ArrayVectorEnv:
+    """Serves `gym.make`, and `gym.make_vec`, which passes on the arguments that `gym.make` handles itself.
+
+    There is nothing to draw, but SB3 and RL Zoo ask every env for a render mode.
+    """
+    dynamics = dynamics_class(**parameters)
+    if num_envs is None:
+        return ArrayEnv(dynamics)
+    if max_episode_steps is None or max_episode_steps == NO_TIME_LIMIT:
+        return ArrayVectorEnv(dynamics, num_envs)
+    return TimeLimitedVectorEnv(dynamics, num_envs, max_episode_steps)
 
 
-def make_vector_env(name: str, /, num_envs: int = 1, **kwargs: Any) -> ArrayVectorEnv:
-    return ArrayVectorEnv(DYNAMICS[name](**kwargs), num_envs)
+# A spec can be written as JSON only if its entry points are names.
+make_portfolio = partial(_make, Portfolio)
+make_american_option = partial(_make, AmericanOption)
+make_allocation = partial(_make, Allocation)
+make_hedging = partial(_make, Hedging)
 
 
 def register_envs() -> None:
-    for name in DYNAMICS:
-        _register(name, entry_point=partial(make_env, name), vector_entry_point=partial(make_vector_env, name))
+    for name, maker in {
+        "Portfolio-v0": "make_portfolio",
+        "AmericanOption-v0": "make_american_option",
+        "Allocation-v0": "make_allocation",
+        "Hedging-v0": "make_hedging",
+    }.items():
+        _register(name, entry_point=f"{__name__}:{maker}", vector_entry_point=f"{__name__}:{maker}")
     _register("RiskyLunarLander-v0", entry_point="sb3_risk_envs.lunar_lander:RiskyLunarLander", max_episode_steps=1000)
 
 
