@@ -1,6 +1,8 @@
 """Each example, at a small budget."""
 
 import importlib
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,6 +26,7 @@ def scratch_folder(tmp_path, monkeypatch):
         ("risk_limit", "std", []),
         ("custom_measure", "MeanShortfall(target=0.25", []),
         ("own_env", "worst 10%", []),
+        ("own_dynamics", "worst 10%", []),
         ("hedge_an_option", "Whalley-Wilmott", ["hedging.png"]),
     ],
 )
@@ -32,6 +35,12 @@ def test_example(name, printed, saved, tmp_path, capsys):
     assert report.returns.std() > 0
     assert printed in capsys.readouterr().out
     assert [path.name for path in tmp_path.iterdir()] == saved
+
+
+def test_the_dynamics_page_shows_the_example():
+    root = Path(__file__).parents[1]
+    shown = re.search(r"@dataclass.*?\n\n\n", (root / "docs/dynamics.md").read_text(), re.DOTALL)[0]
+    assert shown in (root / "examples/own_dynamics.py").read_text()
 
 
 def test_frontier(tmp_path):
