@@ -4,44 +4,49 @@ The best policy for a risk measure depends on both. The default policy standardi
 with its weights, so rewards of any size work, and the wrappers have no statistics to keep in step between envs.
 """
 
+from collections.abc import Iterator
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_risk.rollouts.env_setup import reward_normalizer
-from sb3_risk.rollouts.play import Rows, select
 from sb3_risk_envs.checks import check_number
+
+Rows = np.ndarray | dict[str, np.ndarray]
+#: The keys and indices that lead to one part of a nested observation.
+Route = tuple[str | int, ...]
 
 
 class _Progress:
     """Tracks each lane's episode and adds [elapsed steps, return so far] to its observation.
 
-    A vector grows by two, with a discrete one first made one-hot. A dict gains the key "progress". Anything else
-    goes under the key "observation" of such a dict, which needs `MultiInputPolicy`.
+    A vector grows by two, and so does anything that flattens to one, such as a `Discrete` or a `Tuple`. A dict gains
+    the key "progress". An image or a matrix goes under the key "observation" of such a dict, for `MultiInputPolicy`.
     """
 
     def __init__(self, space: Any, n_lanes: int, gamma: float, return_scale: float) -> None:
         check_number("gamma", gamma, at_least=0, at_most=1)
         check_number("return_scale", return_scale, above=0)
+        if not space.is_np_flattenable:
+            raise ValueError(f"A policy cannot take {space}, which has no fixed size. Pad it to a Box in a wrapper.")
         self._inner, self._gamma, self._return_scale = space, gamma, return_scale
         self.elapsed, self.returns = np.zeros(n_lanes), np.zeros(n_lanes)
         largest = float(np.finfo(np.float32).max)
         extra = spaces.Box(np.array([0, -largest], np.float32), largest)
-        if isinstance(space, spaces.Dict):
-            if "progress" in space.spaces:
+        if isinstance(space, spaces.Dict) or _holds_a_grid(space):
+            self._parts = {"/".join(map(str, route)) or "observation": (route, part) for route, part in _parts(space)}
+            if "progress" in self._parts:
                 raise ValueError('The observation already has a key "progress"')
-            self.space: spaces.Space = spaces.Dict({**space.spaces, "progress": extra})
-        elif is_image_space(space) or len(space.shape) > 1:
-            self.space = spaces.Dict({"observation": space, "progress": extra})
+            shown = {key: part if _sb3_takes(part) else _flat_space(part) for key, (_, part) in self._parts.items()}
+            self.space: spaces.Space = spaces.Dict({**shown, "progress": extra})
         else:
-            flat: Any = spaces.flatten_space(space)
-            low, high = np.append(flat.low, extra.low), np.append(flat.high, extra.high)
-            self.space = spaces.Box(low.astype(np.float32), high.astype(np.float32))
+            self.space = _flat_space(spaces.Tuple([space, extra]))
 
     def advance(self, rewards: Any) -> None:
         self.returns += self._gamma**self.elapsed * rewards
@@ -51,21 +56,69 @@ class _Progress:
         self.elapsed[lanes], self.returns[lanes] = 0, 0
 
     def observe(self, observation: Any, lane: int) -> Rows:
-        is_dict = isinstance(observation, dict)
-        batch = (
-            {key: np.asarray(value)[None] for key, value in observation.items()} if is_dict else np.array([observation])
-        )
-        return select(self.observe_batch(batch, [lane]), 0)
+        extra = self._extra([lane])[0]
+        if not isinstance(self.space, spaces.Dict):
+            return np.concatenate([_flat(self._inner, observation), extra])
+        shown = {}
+        for key, (route, part) in self._parts.items():
+            value = reduce(getitem, route, observation)
+            shown[key] = np.array(value)[()] if _sb3_takes(part) else _flat(part, value)
+        return shown | {"progress": extra}
 
-    def observe_batch(self, observations: Rows, lanes: Any = slice(None)) -> Rows:
-        extra = np.stack([self.elapsed[lanes], self.returns[lanes] / self._return_scale], axis=1, dtype=np.float32)
-        if isinstance(self.space, spaces.Dict):
-            return (observations if isinstance(observations, dict) else {"observation": observations}) | {
-                "progress": extra
-            }
-        if not isinstance(self._inner, spaces.Box):
-            observations = np.array([spaces.flatten(self._inner, row) for row in observations])
-        return np.concatenate([observations.reshape(len(extra), -1), extra], axis=1, dtype=np.float32)
+    def observe_batch(self, observations: Any) -> Rows:
+        extra = self._extra(slice(None))
+        if not isinstance(self.space, spaces.Dict):
+            return np.concatenate([_flat_rows(self._inner, observations), extra], axis=1)
+        shown = {}
+        for key, (route, part) in self._parts.items():
+            rows = reduce(getitem, route, observations)
+            shown[key] = rows if _sb3_takes(part) else _flat_rows(part, rows)
+        return shown | {"progress": extra}
+
+    def _extra(self, lanes: Any) -> np.ndarray:
+        return np.stack([self.elapsed[lanes], self.returns[lanes] / self._return_scale], axis=1, dtype=np.float32)
+
+
+def _children(space: spaces.Space) -> dict[Any, spaces.Space]:
+    if isinstance(space, spaces.Dict):
+        return dict(space.spaces)
+    return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else {}
+
+
+def _parts(space: spaces.Space, route: Route = ()) -> Iterator[tuple[Route, spaces.Space]]:
+    """The innermost spaces. SB3 takes no tuple, and no dict within a dict."""
+    if not (children := _children(space)):
+        yield route, space
+    for key, child in children.items():
+        yield from _parts(child, (*route, key))
+
+
+def _holds_a_grid(space: spaces.Space) -> bool:
+    """Whether flattening would lose the layout of an image or a matrix."""
+    return any(_sb3_takes(part) and len(part.shape or ()) > 1 for _, part in _parts(space))
+
+
+def _sb3_takes(space: spaces.Space) -> bool:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return np.ndim(space.start) <= 1 and not np.any(space.start)
+    return isinstance(space, spaces.Box | spaces.MultiBinary) and space.shape != ()
+
+
+def _flat_space(space: spaces.Space) -> spaces.Box:
+    flat: Any = spaces.flatten_space(space)
+    return spaces.Box(flat.low.astype(np.float32), flat.high.astype(np.float32))
+
+
+def _flat(space: spaces.Space, observation: Any) -> np.ndarray:
+    return np.asarray(spaces.flatten(space, observation), np.float32)
+
+
+def _flat_rows(space: spaces.Space, rows: Any) -> np.ndarray:
+    if isinstance(space, spaces.Box):
+        return np.asarray(rows, np.float32).reshape(len(rows), -1)
+    if isinstance(space, spaces.Tuple):
+        return np.hstack([_flat_rows(part, values) for part, values in zip(space, rows, strict=True)])
+    return np.array([_flat(space, row) for row in rows])
 
 
 class ObserveProgress(gym.Wrapper, gym.utils.RecordConstructorArgs):
