@@ -1,7 +1,6 @@
 default: &default
   policy: MlpPolicy
   n_timesteps: 1000000
-  risk_aversion: 1.0
 
 Portfolio-v0: &batched
   <<: *default
