@@ -41,11 +41,6 @@ class Dynamics(ABC):
     def observe(self, state: State) -> np.ndarray:
         """One observation per lane."""
 
-    def restart(self, state: State, lanes: np.ndarray, rng: np.random.Generator) -> None:
-        """Begin new episodes in the lanes that the boolean mask selects."""
-        if lanes.any():
-            put(state, lanes, self.start(int(lanes.sum()), rng))
-
 
 def checked_actions(actions: object, space: spaces.Space, n_lanes: int) -> np.ndarray:
     """A caller's actions as an array with one row per lane. Continuous ones are clipped to their bounds."""
