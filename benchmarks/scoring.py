@@ -11,6 +11,11 @@ def action_distribution(model, observations):
         return model.policy.get_distribution(model.policy.obs_to_tensor(np.array(observations))[0]).distribution
 
 
+def sampled_policy(model):
+    """A model with discrete actions, as a function from a batch of observations to action probabilities."""
+    return lambda observations: action_distribution(model, observations).probs.numpy()
+
+
 def exact_distribution(model, option: AmericanOption):
     """The returns of the model's sampled policy on the option, and their probabilities."""
     found = ExactOption(option).distribution(lambda rows: action_distribution(model, rows).probs[:, 1].numpy())
