@@ -18,7 +18,9 @@ from sb3_risk.measures import CVaR, Entropic, Mean, MeanCVaR, MeanGini, MeanVari
 
 BUDGET = 1_000_000
 FAMILIES = (CVaR, MeanVariance, MeanGini, MeanCVaR, Entropic)
-MOST_DRAWS = 200
+HORIZONS = (3, 5, 8, 12, 20)
+DRAWS_PER_HORIZON = 15
+MOST_DRAWS = 2000
 
 # The least gap: in standard deviations of the risk-neutral return, and in standard errors after BUDGET steps.
 LEAST_GAP_IN_STDS = 0.15
@@ -31,7 +33,7 @@ ROUTE_ODDS = 300
 
 @dataclass(frozen=True)
 class Traits:
-    """Drawn once for a seed, so that rejecting tables favours no kind of problem.
+    """Drawn once for a seed, so that rejecting tables favours no kind of problem. Only the horizon may give way.
 
     :param offset: a constant in the return, in standard deviations of the risk-neutral return
     """
@@ -73,10 +75,13 @@ class Task:
 
 def generate(seed: int) -> Task:
     traits, rng = draw_traits(seed), np.random.default_rng([seed, 1])
-    for _ in range(MOST_DRAWS):
+    for n_draws in range(1, MOST_DRAWS + 1):
         task = _draw_task(traits, rng)
         if task is not None and _is_fair(task):
             return task
+        if n_draws % DRAWS_PER_HORIZON == 0:
+            # Shorter episodes are more numerous, so a smaller gap shows.
+            traits = replace(traits, horizon=HORIZONS[max(HORIZONS.index(traits.horizon) - 1, 0)])
     raise RuntimeError(f"No fair problem has {traits}")
 
 
@@ -85,7 +90,7 @@ def draw_traits(seed: int) -> Traits:
     ordered, rare_loss, uneven, hidden_debt, safe_route = (rng.random(5) < [0.5, 0.35, 0.35, 0.35, 0.3]).tolist()
     return Traits(
         family=FAMILIES[seed % len(FAMILIES)],
-        horizon=int(rng.choice([3, 5, 8, 12, 20])),
+        horizon=int(rng.choice(HORIZONS)),
         n_actions=int(rng.choice([5, 9, 15] if ordered else [2, 3, 4, 6])),
         ordered=ordered,
         unit=10.0 ** int(rng.integers(-3, 4)),
