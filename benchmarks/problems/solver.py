@@ -19,7 +19,7 @@ from sb3_risk.measures import CVaR, Entropic, Mean, MeanCVaR, MeanVariance, Risk
 
 # A target this near the best one costs mean-variance under 1e-9·λ·unit².
 TARGETS_PER_UNIT = 2**14
-N_STARTS = 16
+N_TARGETS = 16
 LARGEST_EXPONENT = 700
 
 
@@ -178,23 +178,22 @@ class Solver:
         return best
 
     def _best_found(self, risk):
-        """Climb from the best plan for the mean, and from plans that fear a shortfall below each of many targets."""
+        """Climb by repeated linearisation: from the best plan for the mean, and from plans that aim at many targets."""
         neutral = self._respond(risk, self.returns)
         quantiles = np.searchsorted(neutral.distribution.probabilities.cumsum(), [0.001, 0.9])
-        targets = np.linspace(*self.returns[quantiles], N_STARTS)
-        # The small share of the mean decides among plans once the target is safe.
-        starts = (self._respond(risk, self.returns / 100 - (target - self.returns).clip(0)) for target in targets)
-        distinct = {start.value: start for start in (neutral, *starts)}
-        return max((self._climb(risk, start) for start in distinct.values()), key=lambda found: found.value)
-
-    def _climb(self, risk, solution):
-        """Maximise the measure's linearisation, for as long as that raises the measure."""
-        while True:
-            # Subclasses correct their influence for a finite sample, and this distribution is exact.
-            following = self._respond(risk, RiskMeasure.influence(risk, *solution.distribution))
-            if following.value <= solution.value:
-                return solution
-            solution = following
+        misses = self.returns - np.linspace(*self.returns[quantiles], N_TARGETS)[:, None]
+        # Some fear only a shortfall, and let the mean decide once they are safe. Others fear a miss on either side.
+        utilities = [*(misses.clip(max=0) + self.returns / 100), *-(misses[::2] ** 2)]
+        best, visited = neutral, set()
+        for solution in (neutral, *(self._respond(risk, utility) for utility in utilities)):
+            while solution.value not in visited:
+                visited.add(solution.value)
+                best = max(best, solution, key=lambda found: found.value)
+                # Subclasses correct their influence for a finite sample, and this distribution is exact.
+                following = self._respond(risk, RiskMeasure.influence(risk, *solution.distribution))
+                if following.value > solution.value:
+                    solution = following
+        return best
 
 
 def _unroll(problem):
