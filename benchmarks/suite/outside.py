@@ -61,12 +61,18 @@ def hidden_loan():
 
 
 def retirement():
+    """Breaking the limit raises the mean, so a run that breaks it by more than the simulation's error scores 0."""
+    most_ruin, allowance = 0.01, 0.0005
+
     def experiment(retiree, trainer):
-        most_ruin = 0.01
         model = trainer.train(ArrayEnv(retiree), Mean(), limits=[Limit(VaR(most_ruin), at_least=0)])
         returns = simulate(model, retiree).returns
-        ruin = Figure("% ruined", 100 * (returns < 0).mean(), 100 * most_ruin, higher_is_better=False)
-        return [*_against_optimum(Mean(), returns.mean(), retiree.best_mean(most_ruin)), ruin]
+        mean, ruin, best = returns.mean(), (returns < 0).mean(), retiree.best_mean(most_ruin)
+        return [
+            Figure("mean", mean, best),
+            Figure("% ruined", 100 * ruin, 100 * most_ruin, higher_is_better=False),
+            percentage("best mean", mean / best if ruin <= most_ruin + allowance else 0),
+        ]
 
     for draw in (3.5, 4):
         for name, n_shares in ACTION_SPACES.items():
