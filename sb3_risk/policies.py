@@ -1,6 +1,5 @@
 """SB3's policies, made indifferent to the units of observations and actions."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,17 +11,21 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution, Dis
 from stable_baselines3.common.policies import (
     ActorCriticCnnPolicy,
     ActorCriticPolicy,
+    BaseModel,
     BasePolicy,
     MultiInputActorCriticPolicy,
 )
-from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_image_space, preprocess_obs
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.common.preprocessing import get_flattened_obs_dim, preprocess_obs
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, NatureCNN
 from torch import nn
 
-from sb3_risk.rollouts.play import Rows
+from sb3_risk.rollouts.rows import Rows
+
+#: What sb3-contrib gives an action that is masked out.
+FORBIDDEN_LOGIT = -1e8
 
 
-def _standardized(inputs: Any, shift: Any, gain: Any) -> Any:
+def standardized(inputs: Any, shift: Any, gain: Any) -> Any:
     """For tensors and arrays alike."""
     return ((inputs.reshape(inputs.shape[0], -1) - shift) * gain).clip(-10, 10)
 
@@ -45,7 +48,7 @@ class Standardize(nn.Module):
         self.register_buffer("gain", th.ones(size))
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
-        return _standardized(inputs, self.shift, self.gain)
+        return standardized(inputs, self.shift, self.gain)
 
     def update(self, inputs: th.Tensor) -> None:
         rows = inputs.reshape(len(inputs), -1).double()
@@ -93,18 +96,6 @@ def update_scaling(policy: BasePolicy, extractor: nn.Module, observations: Rows)
                     layer.update(inputs[key])
 
 
-def numpy_features(policy: Any) -> Callable[[np.ndarray], np.ndarray] | None:
-    """The policy's features as a function of arrays, where its extractor is one of the two default kinds."""
-    extractor, space = policy.pi_features_extractor, policy.observation_space
-    if type(extractor) is StandardizingExtractor and not is_image_space(space):
-        shift, gain = extractor.standardize.shift.numpy(), extractor.standardize.gain.numpy()
-        return lambda observations: _standardized(observations.astype(np.float32, copy=False), shift, gain)
-    if type(extractor) is FlattenExtractor and isinstance(space, spaces.Discrete):
-        states = np.arange(space.n)
-        return lambda observations: (observations.reshape(-1, 1) == states).astype(np.float32)
-    return None
-
-
 def centre_and_half_range(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
     return (high + low) / 2, np.where(high > low, (high - low) / 2, 1)
@@ -135,6 +126,53 @@ _MASKABLE_TWINS: dict[type[BasePolicy], type[BasePolicy]] = {
 }
 
 
+def is_stock(policy_class: type[BasePolicy]) -> bool:
+    """Whether it is one of SB3's classes or ours. A user's own class is left as it is."""
+    return policy_class in (*_MASKABLE_TWINS, *_MASKABLE_TWINS.values(), ScaledGaussianPolicy)
+
+
+def takes_masks(policy_class: type[BasePolicy]) -> bool:
+    return issubclass(policy_class, maskable.MaskableActorCriticPolicy)
+
+
+def maskable_twin(policy_class: type[BasePolicy]) -> type[BasePolicy]:
+    """For a stock class, sb3-contrib's one with the same weights."""
+    return _MASKABLE_TWINS.get(policy_class, policy_class)
+
+
+def head_of(policy: BasePolicy) -> str | None:
+    """The distribution that `action_outputs` gives the logits or the means of, if it is known."""
+    if type(policy) is ScaledGaussianPolicy:
+        return "gaussian"
+    return "categorical" if is_stock(type(policy)) and isinstance(policy.action_space, spaces.Discrete) else None
+
+
+def action_outputs(policy: Any, observations: Rows) -> th.Tensor:
+    """A stock policy's last layer, without its value network or a distribution object."""
+    features = BaseModel.extract_features(policy, observations, policy.pi_features_extractor)
+    return policy.action_net(policy.mlp_extractor.forward_actor(features))
+
+
+def make_policy(policy_class: Any, device: th.device, *args: Any, **kwargs: Any) -> Any:
+    if device.type == "mps":
+        raise ValueError('device="mps" has no float64, in which the scaling of observations is kept. Use the CPU.')
+    policy = policy_class(*args, **kwargs).to(device)
+    if is_stock(policy_class) and policy.optimizer_class is th.optim.Adam and not kwargs.get("optimizer_kwargs"):
+        policy.optimizer = th.optim.Adam(
+            policy.parameters(), policy.optimizer.defaults["lr"], fused=True, **policy.optimizer_kwargs
+        )
+    return policy
+
+
+def hold_still(network: nn.Module) -> None:
+    """Evaluation mode, for training too: under dropout the likelihood would not be that of the policy that acted."""
+    network.eval()
+    for layer in network.modules():
+        if isinstance(layer, nn.RNNBase):
+            # cuDNN refuses an RNN's backward pass in evaluation mode.
+            layer.train().dropout = 0.0
+
+
 def check_not_recurrent(policy: str | type[BasePolicy]) -> None:
     if "Lstm" in policy if isinstance(policy, str) else issubclass(policy, RecurrentActorCriticPolicy):
         name = getattr(policy, "__name__", policy)
@@ -150,7 +188,7 @@ def check_actor_critic(policy: str | type[BasePolicy]) -> None:
 def with_defaults(
     policy_class: type[BasePolicy], observation_space: spaces.Space, action_space: spaces.Space, masked: bool
 ) -> tuple[type[BasePolicy], dict[str, Any]]:
-    """The class and default arguments to use for one of SB3's stock policies. A user's own class is left alone."""
+    """The class and default arguments to use for one of SB3's stock policies."""
     stock = next((plain for plain, twin in _MASKABLE_TWINS.items() if policy_class in (plain, twin)), None)
     if stock is None:
         return policy_class, {}
@@ -163,4 +201,4 @@ def with_defaults(
         defaults["features_extractor_class"] = StandardizingExtractor
     if isinstance(action_space, spaces.Box):
         return ScaledGaussianPolicy, defaults | {"log_std_init": -0.5}
-    return (_MASKABLE_TWINS[stock] if masked else policy_class), defaults
+    return (maskable_twin(stock) if masked else policy_class), defaults

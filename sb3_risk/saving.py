@@ -1,122 +1,111 @@
-"""Saving and loading that cannot lose a file or swap the objective.
-
-A file is SB3's zip archive plus `sb3_risk.json`, which holds the format version, the algorithm and the objective.
-"""
+"""A model's file: SB3's zip archive, plus a manifest with the format version, the objective and the parts' state."""
 
 import base64
 import dataclasses
 import io
 import json
 import os
+import platform
 import uuid
-import warnings
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
-from stable_baselines3.common.base_class import BaseAlgorithm
+import psutil
 from stable_baselines3.common.save_util import open_path
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_risk import measures
-from sb3_risk.limits import Limit
+from sb3_risk.limits import Limit, Verdict
+from sb3_risk.migrations import from_format_1
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "sb3_risk.json"
-OBJECTIVE = ("risk", "limits")
+OBJECTIVE = ("risk", "limits", "verdicts")
+DRAFT = ".sb3_risk-draft"
 
-_BUILT_IN = {name: getattr(measures, name) for name in measures.__all__} | {"Limit": Limit}
+_BUILT_IN: dict[str, Any] = {name: getattr(measures, name) for name in measures.__all__}
+_BUILT_IN |= {"Limit": Limit, "Verdict": Verdict}
 
 File = str | Path | io.BufferedIOBase
 
 
-class SafeSaving(BaseAlgorithm):
-    """`save` and `load` for every algorithm here.
+class Manifest(NamedTuple):
+    """`normalizer` is the `VecNormalize` that scaled the model's observations, if one did."""
 
-    SB3's `load` builds a default model, overwrites its attributes, and then calls `_setup_model`. So subclasses
-    create running estimates in `__init__`, as JSON values, and validate their settings in `_setup_model`.
-    """
+    algorithm: str
+    objective: dict[str, Any]
+    parts: dict[str, dict]
+    normalizer: VecNormalize | None
 
-    def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
-        """Save the model. A crash on the way leaves any earlier file whole."""
-        content = io.BytesIO()
-        super().save(content, [*(exclude or []), *OBJECTIVE, "lr_schedule"], include)
-        objective = {name: _encode(value) for name, value in vars(self).items() if name in OBJECTIVE}
-        with zipfile.ZipFile(content, "a") as archive:
-            manifest = {"format": FORMAT_VERSION, "algorithm": self._algorithm_name(), "objective": objective}
-            archive.writestr(MANIFEST, json.dumps(manifest, indent=2))
-        if isinstance(path, str | Path):
-            write_atomically(Path(path) if Path(path).suffix else Path(f"{path}.zip"), content.getvalue())
-        else:
-            path.write(content.getvalue())
 
-    @classmethod
-    def load(
-        cls,
-        path: File,
-        env: Any = None,
-        device: Any = "auto",
-        custom_objects: dict[str, Any] | None = None,
-        print_system_info: bool = False,
-        force_reset: bool = True,
-        **kwargs: Any,
-    ) -> Self:
-        """Load a model. Keyword arguments override the constructor's. Like SB3's, this unpickles: trust the file."""
-        try:
-            trial: dict[str, Any] = {"policy": "MlpPolicy", "env": None, "_init_setup_model": False} | kwargs
-            cls(**trial)
-        except TypeError as error:
-            raise TypeError(f"{cls.__name__}.load got an override that is not a setting: {error}") from None
-        source = open_path(path, "r", suffix="zip")
-        content = io.BytesIO(source.read())
-        if source is not path:
-            source.close()
+def write(path: File, write_archive: Callable[[io.BytesIO], None], manifest: Manifest) -> None:
+    write_archive(content := io.BytesIO())
+    objective = {name: _encode(value) for name, value in manifest.objective.items()}
+    entries = manifest._asdict() | {"objective": objective, "normalizer": _encode(manifest.normalizer)}
+    with zipfile.ZipFile(content, "a") as archive:
+        archive.writestr(MANIFEST, json.dumps({"format": FORMAT_VERSION} | entries))
+    if isinstance(path, str | Path):
+        write_atomically(Path(path) if Path(path).suffix else Path(f"{path}.zip"), content.getvalue())
+    else:
+        path.write(content.getvalue())
 
-        for name, value in cls._read_manifest(content, path)["objective"].items():
-            if name not in kwargs:
-                kwargs[name] = custom_objects[name] if name in (custom_objects or {}) else _decode(name, value)  # type: ignore[index]
-        with warnings.catch_warnings():
-            # SB3 would carry on with the default in place of the saved setting.
-            warnings.filterwarnings("error", "Could not deserialize object")
-            try:
-                return super().load(content, env, device, custom_objects, print_system_info, force_reset, **kwargs)
-            except UserWarning as warning:
-                raise ValueError(f"Cannot load {path}. {warning}") from None
 
-    @classmethod
-    def _algorithm_name(cls) -> str:
-        """A user's subclass reads and writes the files of the algorithm that it extends."""
-        return next(base.__name__ for base in cls.__mro__ if base.__module__.startswith("sb3_risk."))
+def read(path: File, algorithm: str, overrides: dict[str, Any]) -> tuple[io.BytesIO, Manifest]:
+    """The archive for SB3 to load, and the manifest. What is overridden is not restored."""
+    source = open_path(path, "r", suffix="zip")
+    if source.seekable():
+        source.seek(0)
+    content = io.BytesIO(source.read())
+    if source is not path:
+        source.close()
+    entries = _read_entries(content, path)
+    if entries["algorithm"] != algorithm:
+        raise ValueError(f"{path} holds a {entries['algorithm']} model, which {algorithm} cannot load")
+    if entries["format"] == 1:
+        content, entries = from_format_1(content, entries)
+    if "limits" in overrides:
+        # They were about other limits.
+        entries["objective"].pop("verdicts", None)
+    objective = {
+        name: overrides[name] if name in overrides else _decode(name, value)
+        for name, value in entries["objective"].items()
+    }
+    return content, Manifest(algorithm, objective, entries["parts"], _decode("normalizer", entries["normalizer"]))
 
-    @classmethod
-    def _read_manifest(cls, content: io.BytesIO, path: File) -> dict[str, Any]:
-        try:
-            with zipfile.ZipFile(content) as archive:
-                # A cut file can still open as a zip, since the weights inside it are zips too.
-                if "data" not in archive.namelist():
-                    raise zipfile.BadZipFile("it has no model data")
-                if MANIFEST not in archive.namelist():
-                    raise ValueError(
-                        f"{path} was not saved by {cls._algorithm_name()} or any sb3_risk algorithm. "
-                        "To start from a PPO or A2C model, load it with its own class and call RiskPPO.from_model."
-                    )
-                manifest = json.loads(archive.read(MANIFEST))
-        except zipfile.BadZipFile as error:
-            raise ValueError(f"{path} is truncated, corrupt or not a saved model: {error}") from None
-        if manifest["format"] > FORMAT_VERSION:
-            raise ValueError(f"{path} has format version {manifest['format']}, which needs a newer sb3_risk")
-        if manifest["algorithm"] != cls._algorithm_name():
-            raise ValueError(f"{path} holds a {manifest['algorithm']} model, which {cls.__name__} cannot load")
-        return manifest
+
+def _read_entries(content: io.BytesIO, path: File) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(content) as archive:
+            # A cut file can still open as a zip, since the weights inside it are zips too.
+            if "data" not in archive.namelist():
+                raise zipfile.BadZipFile("it has no model data")
+            if MANIFEST not in archive.namelist():
+                raise ValueError(
+                    f"{path} was not saved by an sb3_risk algorithm. "
+                    "To start from a PPO or A2C model, load it with its own class and call RiskPPO.from_model."
+                )
+            entries = json.loads(archive.read(MANIFEST))
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"{path} is truncated, corrupt or not a saved model: {error}") from None
+    if entries["format"] > FORMAT_VERSION:
+        raise ValueError(f"{path} has format version {entries['format']}, which needs a newer sb3_risk")
+    return entries
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Replace the file in one step, once the new content is on disk."""
+    """Replace the file in one step, once the new content is on disk. Drafts that a killed process left are removed."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    # The number of a process means nothing on another machine that shares the folder.
+    prefix = f"{DRAFT}-{uuid.uuid5(uuid.NAMESPACE_DNS, platform.node()).hex[:8]}"
+    for draft in path.parent.glob(f"{prefix}-*"):
+        if not psutil.pid_exists(int(draft.name.split("-")[-2])):
+            draft.unlink(missing_ok=True)
+    draft = path.with_name(f"{prefix}-{os.getpid()}-{uuid.uuid4().hex}")
     try:
         with draft.open("wb") as file:
             file.write(content)
@@ -132,12 +121,15 @@ def write_atomically(path: Path, content: bytes) -> None:
 def _encode(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
-    if value is None or isinstance(value, int | float):
+    if value is None or isinstance(value, int | float | str):
         return value
     if isinstance(value, list | tuple):
         return [_encode(item) for item in value]
     if _BUILT_IN.get(type(value).__name__) is type(value):
-        fields = {field.name: _encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        fields = {
+            field.name: _encode(getattr(value, field.name))
+            for field in dataclasses.fields(_BUILT_IN[type(value).__name__])
+        }
         return {"type": type(value).__name__, "fields": fields}
     return {"repr": repr(value), "pickle": base64.b64encode(cloudpickle.dumps(value)).decode()}
 
@@ -153,6 +145,6 @@ def _decode(name: str, value: Any) -> Any:
         return cloudpickle.loads(base64.b64decode(value["pickle"]))
     except Exception as error:
         raise ValueError(
-            f"Cannot restore the custom measure {value['repr']} ({error!r}). "
+            f"Cannot restore the custom {'measure' if name in OBJECTIVE else name} {value['repr']} ({error!r}). "
             f"Make its class importable, or pass it again: load(path, {name}=...)."
         ) from error

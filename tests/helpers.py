@@ -69,6 +69,20 @@ class Crashes(gym.Env):
         return np.zeros(1, np.float32), self.reward, self.left == 0, False, {}
 
 
+class Masked(Scripted):
+    """Only the action that matches the time's parity, or action 2, is allowed."""
+
+    def __init__(self):
+        super().__init__(noise=1, action_space=spaces.Discrete(3))
+
+    def action_masks(self):
+        return np.array([self.time % 2 == 0, self.time % 2 == 1, True])
+
+    def step(self, action):
+        assert self.action_masks()[action]
+        return super().step(action)
+
+
 class Batches(BaseCallback):
     """Keeps the returns and the lengths of each batch."""
 

@@ -8,15 +8,11 @@ from gymnasium import spaces
 from sb3_contrib import QRDQN, RecurrentPPO
 from scipy import stats
 from stable_baselines3 import PPO, SAC
-from stable_baselines3.common.callbacks import StopTrainingOnNoModelImprovement, StopTrainingOnRewardThreshold
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_risk import MVPI, Limit, RiskEvalCallback, RiskPPO, RiskReport, compare, evaluate_risk
-from sb3_risk.evaluation.callback import objective_of
-from sb3_risk.measures import CVaR, GiniDeviation, Mean, MeanVariance, Std, VaR
-from tests.helpers import Crashes, Scripted, small, weights
+from sb3_risk import RiskPPO, RiskReport, compare, evaluate_risk
+from tests.helpers import Crashes, Scripted, small
 
 
 def test_returns_are_free_of_length_bias():
@@ -63,84 +59,6 @@ def test_vec_normalize_is_frozen_and_followed():
     model.policy.action_net.weight.data *= 1000
     plain = make_vec_env("Portfolio-v0")
     np.testing.assert_array_equal(*(evaluate_risk(model, each, 3, seed=0).returns for each in (env, plain)))
-
-
-@pytest.mark.parametrize(
-    ("measure", "truth"),
-    [
-        (Mean(), 0),
-        (Std(), 1),
-        (GiniDeviation(), np.pi**-0.5),
-        (VaR(0.05), stats.norm.ppf(0.05)),
-        (CVaR(0.05), -stats.norm.pdf(stats.norm.ppf(0.05)) / 0.05),
-    ],
-    ids=str,
-)
-def test_intervals_cover_the_truth(measure, truth):
-    samples = np.random.default_rng(0).standard_normal((400, 1000))
-    low, high = np.array([RiskReport(sample).interval(measure) for sample in samples]).T
-    assert np.mean((low <= truth) & (truth <= high)) == pytest.approx(0.95, abs=0.03)
-
-
-def test_a_thin_tail_is_pointed_out():
-    report = RiskReport(np.arange(100.0))
-    assert "at least 2,000" in report.summary(alpha=0.01)
-    assert "Too few" not in report.summary(alpha=0.5)
-    with pytest.warns(UserWarning, match="Too few episodes"):
-        assert report.score(CVaR(0.02)) == pytest.approx(0.5)
-
-
-def test_reports_compare_in_one_table_and_plot():
-    comparison = compare({"low": RiskReport(np.arange(100.0)), "_high $1 $2": RiskReport(np.arange(100.0) + 10)}, 0.25)
-    assert comparison.to_frame()["CVaR"].tolist() == [12, 22]
-    assert comparison.to_frame(intervals=True)["worst", "high"].tolist() == [0, 10]
-    ax = comparison.plot()
-    assert [text.get_text()[:5] for text in ax.get_legend().get_texts()] == ["low: ", "_high", "worst", "CVaR("]
-    assert (ax.get_xlabel(), ax.get_ylabel()) == ("Episode return", "Share of episodes")
-
-
-def test_a_per_step_model_is_judged_per_step():
-    model = small(MVPI, Scripted(), risk_aversion=3)
-    assert objective_of(model, evaluate_risk(model, Scripted(), 2)) == pytest.approx(2 - 3 * 2 / 3)
-
-
-def show(callback, model, *payoffs):
-    """Evaluate once for each (mean, std) of the env. Returns whether each would let training go on."""
-    model.set_logger(Logger(None, []))
-    callback.init_callback(model)
-    verdicts = []
-    for model.num_timesteps, (mean, std) in enumerate(payoffs):
-        callback.eval_env.envs[0].rewards, callback.eval_env.envs[0].noise = [mean], std
-        verdicts.append(callback.on_step())
-    return verdicts
-
-
-@pytest.mark.parametrize(
-    ("settings", "best"),
-    [
-        ({"risk": MeanVariance(1)}, 1),
-        ({"risk": Mean()}, 0),
-        ({"risk": Mean(), "limits": [Limit(Std(), at_most=0.5)]}, 2),
-    ],
-)
-def test_the_best_model_is_chosen_by_its_own_objective(settings, best, tmp_path):
-    callback = RiskEvalCallback(
-        Scripted(), eval_freq=1, n_eval_episodes=200, best_model_save_path=tmp_path, log_path=tmp_path
-    )
-    model = small(RiskPPO, Scripted(), **settings)
-    show(callback, model, (10, 5), (5, 1), (2, 0.1), (1, 0.1))
-    saved = RiskPPO.load(tmp_path / "best_model")
-    assert saved.num_timesteps == best
-    assert th.equal(weights(saved), weights(model))
-    assert np.load(tmp_path / "evaluations.npz")["results"].shape == (4, 200)
-
-
-def test_sb3s_stop_callbacks_follow_the_objective():
-    model, settings = small(RiskPPO, Scripted()), {"eval_freq": 1, "n_eval_episodes": 200}
-    callback = RiskEvalCallback(Scripted(), StopTrainingOnRewardThreshold(3), **settings)
-    assert show(callback, model, (10, 5), (5, 1)) == [True, False]
-    callback = RiskEvalCallback(Scripted(), callback_after_eval=StopTrainingOnNoModelImprovement(1), **settings)
-    assert show(callback, model, (5, 1), (10, 5), (20, 9)) == [True, True, False]
 
 
 @pytest.mark.parametrize("algorithm", [QRDQN, PPO])

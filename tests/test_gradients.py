@@ -4,6 +4,7 @@ The policy is a table of logits. State 0 leads to state 1 or 2, and several traj
 """
 
 import itertools
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -12,7 +13,9 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_risk import MVP, R2PG, SCPG, GiniPG, MeanVarPG, Reinforce, RiskPG, TamarPG
+from sb3_risk.learning.scorer import Scorer
 from sb3_risk.measures import CVaR
+from sb3_risk.rollouts.adapters import Choice
 
 # Each trajectory: its (state, action) pairs, the probability of the env's own draws, and its return.
 TRAJECTORIES = [
@@ -74,16 +77,19 @@ class Forced:
     def __init__(self, algorithm, n_episodes, learning_rate=1.0, **kwargs):
         env = self.env = Replays()
 
-        class Model(algorithm):
-            def _act(self, observations):
-                choice, (state, action) = super()._act(observations), env.path[0]
-                log_prob = np.log(np.exp(THETA[action, state]) / np.exp(THETA[:, state]).sum())
-                return choice._replace(actions=np.array([action]), log_probs=np.float32([log_prob]))
-
         policy_kwargs = {"net_arch": [], "optimizer_class": th.optim.SGD}
         settings = LITERAL | {"n_episodes": n_episodes, "learning_rate": learning_rate, "seed": 0} | kwargs
-        self.model = Model("MlpPolicy", env, policy_kwargs=policy_kwargs, **settings)
+        self.model = algorithm("MlpPolicy", env, policy_kwargs=policy_kwargs, **settings)
         self.model.policy.action_net.bias.requires_grad_(False)
+
+    def act(self, view):
+        state, action = self.env.path[0]
+        log_prob = np.log(np.exp(THETA[action, state]) / np.exp(THETA[:, state]).sum())
+        return Choice(np.array([action]), np.float32([log_prob]))
+
+    def ascent(self, loss):
+        """The direction in θ that a step on this loss takes."""
+        return -th.autograd.grad(loss, self.model.policy.action_net.weight)[0].numpy().ravel()
 
     def set_theta(self, theta):
         self.model.policy.action_net.weight.data.copy_(th.tensor(theta))
@@ -92,7 +98,8 @@ class Forced:
         """The change in θ from one batch."""
         self.set_theta(THETA)
         self.env.script, self.model.estimates = tuple(script), estimates
-        self.model.learn(1)
+        with mock.patch("sb3_risk.algorithms.episodic.Sampler", lambda *_: self.act):
+            self.model.learn(1)
         return self.model.policy.action_net.weight.detach().numpy() - THETA
 
     def expected_update(self, **estimates):
@@ -125,8 +132,11 @@ def test_batch_estimators_are_unbiased_at_any_size(algorithm, settings, objectiv
         (MVP, {}, lambda mean, variance, _: (mean - 0.7 * variance) / 0.7),
     ],
 )
-def test_two_timescale_estimators_are_unbiased_once_their_estimates_are_right(algorithm, settings, objective):
-    forced = Forced(algorithm, 1, risk_aversion=0.7, estimate_rate=1e-9, **settings)
+@pytest.mark.parametrize(("n_episodes", "rate"), [(1, None), (1, 0.5), (2, 1.0)])
+def test_two_timescale_estimators_are_unbiased_once_their_estimates_are_right(
+    algorithm, settings, objective, n_episodes, rate
+):
+    forced = Forced(algorithm, n_episodes, risk_aversion=0.7, estimate_rate=rate, **settings)
     update = forced.expected_update(J=MEAN, V=VARIANCE, y0=MEAN, y=MEAN + 1 / 1.4)
     np.testing.assert_allclose(update, exact_gradient(objective), atol=1e-5)
 
@@ -152,16 +162,18 @@ def test_tamar_literal_rule():
 
 
 def test_scpg_literal_rule():
-    forced = Forced(SCPG, 1, 0.1, risk_aversion=0.5, estimate_rate=0.2)
-    update = forced.update([3], y0=1.0, y1=2.0)
-    assert forced.model.estimates == pytest.approx({"y0": 0.4, "y1": 2.4})
-    np.testing.assert_allclose(update, 0.1 * ((1 + 0.4) * -2 - 0.5 * 4) * Z[3], atol=1e-6)
+    forced = Forced(SCPG, 2, 0.1, risk_aversion=0.5, estimate_rate=0.2)
+    update = forced.update([3, 4], y0=1.0, y1=2.0)
+    assert forced.model.estimates == pytest.approx({"y0": 1 + 0.2 * (0.5 - 1), "y1": 2 + 0.2 * (6.5 - 2)})
+    by_second, by_first = 1 + 0.2 * (3 - 1), 1 + 0.2 * (-2 - 1)
+    terms = ((1 + by_second) * -2 - 0.5 * 4) * Z[3] + ((1 + by_first) * 3 - 0.5 * 9) * Z[4]
+    np.testing.assert_allclose(update, 0.1 * terms / 2, atol=1e-6)
 
 
 def test_mvp_literal_rule():
-    y = 1 + 0.1 * (2 * 3 + 1 / 0.5 - 2 * 1)
-    update = Forced(MVP, 1, 0.1, risk_aversion=0.5, estimate_rate=0.2).update([4], y=1.0)
-    np.testing.assert_allclose(update, 0.1 * (2 * y * 3 - 9) * Z[4], atol=1e-6)
+    forced = Forced(MVP, 1, 0.1, risk_aversion=0.5, estimate_rate=0.2)
+    np.testing.assert_allclose(forced.update([4], y=1.0), 0.1 * (2 * 1 * 3 - 9) * Z[4], atol=1e-6)
+    assert forced.model.estimates == pytest.approx({"y": 1 + 0.1 * (2 * 3 + 1 / 0.5 - 2 * 1)})
 
 
 def r2pg_iterates(batch, draws, rate, aversion):
@@ -211,15 +223,20 @@ def snapshot_of_r2pg():
     batch = np.arange(5).repeat((1000 * P).round().astype(int))
     forced = Forced(R2PG, len(batch), 0.0, risk_aversion=0.7)
     forced.update(batch)
-    return forced, batch, forced.model._gradient()
+    model = forced.model
+    model.scorer, advantages = Scorer(model.policy, model.rollout_buffer), th.tensor(model.rollout_buffer.advantages)
+    return forced, batch, advantages, forced.ascent(model.loss(advantages))
 
 
 def test_r2pg_has_less_variance_than_scpg_near_the_snapshot():
-    forced, batch, full = snapshot_of_r2pg()
+    forced, batch, advantages, full = snapshot_of_r2pg()
     model, theta, examples = forced.model, THETA + 0.05 * np.array([[1], [-1]]), np.searchsorted(batch, range(5))
-    corrections = [full - model._gradient(examples[[j]]) for j in range(5)]
+    corrections = [full - forced.ascent(model.loss(advantages, examples[[j]])) for j in range(5)]
     forced.set_theta(theta)
-    ours = [model._inner_gradient(examples[[j]], examples[[a]])[0] + corrections[j] for j, a in np.ndindex(5, 5)]
+    ours = [
+        forced.ascent(model._inner_loss(advantages, examples[[j]], examples[[a]])[0]) + corrections[j]
+        for j, a in np.ndindex(5, 5)
+    ]
     our_variance = np.trace(np.cov(np.array(ours).T, aweights=np.outer(P, P).ravel(), ddof=0))
 
     scpg = Forced(SCPG, 1, risk_aversion=0.7, estimate_rate=1e-9)
@@ -228,13 +245,13 @@ def test_r2pg_has_less_variance_than_scpg_near_the_snapshot():
 
 
 def test_importance_weights_keep_r2pg_right_far_from_the_snapshot():
-    forced, batch, full = snapshot_of_r2pg()
+    forced, batch, advantages, full = snapshot_of_r2pg()
     theta, everything = THETA + np.array([[-0.8, 0.5, 0.9], [0.3, -0.4, 0.0]]), np.arange(len(batch))
     forced.set_theta(theta)
-    gradient, _ = forced.model._inner_gradient(everything, everything)
+    gradient = forced.ascent(forced.model._inner_loss(advantages, everything, everything)[0])
     exact = exact_gradient(lambda mean, variance, _: mean - 0.7 * variance, theta).ravel()
     np.testing.assert_allclose(gradient, exact, atol=0.01)
-    assert np.abs(full.numpy() - exact).max() > 0.2
+    assert np.abs(full - exact).max() > 0.2
 
 
 def test_r2pg_stops_when_the_sample_collapses():

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.reproduce import QUICK, Experiment
-from sb3_risk.algorithms.base import OnPolicyBase
+from sb3_risk.algorithms.on_policy import OnPolicyBase
 
 
 @pytest.mark.parametrize(

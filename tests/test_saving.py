@@ -1,30 +1,58 @@
 import io
 import json
 import os
+import pickle
+import subprocess
 import sys
 import types
+import warnings
 import zipfile
+from operator import attrgetter
 from pathlib import Path
 
 import cloudpickle
+import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 import torch as th
+from gymnasium import spaces
 from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import CheckpointCallback
 
-from sb3_risk import R2PG, SCPG, Limit, RiskPPO
+import sb3_risk
+from sb3_risk import R2PG, SCPG, Limit, RiskPPO, evaluate_risk
 from sb3_risk.measures import CVaR, MeanVariance, RiskMeasure, Spectral, Std
-from tests.helpers import every_algorithm, every_episodic, small, weights
+from tests.helpers import Masked, Scripted, every_algorithm, every_episodic, small, weights
 
 RELEASED = Path(__file__).parent / "saved_models"
 OBSERVATIONS = np.linspace(-1, 1, 12, dtype=np.float32).reshape(2, 6)
+#: Where the state that the expected files name now lives.
+MOVED = {
+    "withheld_log_std": "noise.withheld",
+    "limit_pressures": "objective.limit_pressures",
+    "best_mean_return": "warm_up.best_mean",
+}
+PRICES = pd.DataFrame(
+    {"A": 100 + 10 * np.sin(np.arange(60.0)), "B": 50 + np.arange(60.0)}, pd.bdate_range("2020-01-01", periods=60)
+)
+KINDS = {
+    "discrete": Scripted(noise=1, observation_space=spaces.Discrete(4), action_space=spaces.Discrete(3)),
+    "dict": Scripted(noise=1, observation_space=spaces.Dict(state=spaces.Discrete(3), vector=spaces.Box(-1, 1, (2,)))),
+    "masked": Masked(),
+    "allocation": gym.make("Allocation-v0", prices=PRICES, horizon=5),
+    "mid_run": "Hedging-v0",
+} | dict.fromkeys(["custom_measure", "limits", "own_buffer", "warm_start"], "AmericanOption-v0")
+
+
+def state_of(model, names):
+    return {name: repr(attrgetter(MOVED.get(name, name))(model)) for name in names}
 
 
 @every_algorithm
 def test_a_reloaded_model_acts_identically(algorithm):
     model, file = small(algorithm, "Hedging-v0").learn(300), io.BytesIO()
     model.save(file)
-    file.seek(0)
     actions = [each.predict(OBSERVATIONS, deterministic=True)[0] for each in (model, algorithm.load(file))]
     np.testing.assert_array_equal(*actions)
 
@@ -50,9 +78,57 @@ def test_released_files_open_whole(algorithm, release):
     expected = json.loads((release / "expected.json").read_text())[algorithm.__name__]
     model = algorithm.load(release / algorithm.__name__, "Hedging-v0")
     np.testing.assert_allclose(model.predict(OBSERVATIONS, deterministic=True)[0], expected["actions"], atol=1e-5)
-    assert {name: repr(getattr(model, name)) for name in expected["state"]} == expected["state"]
+    assert state_of(model, expected["state"]) == expected["state"]
     before = weights(model)
     assert not th.equal(weights(model.learn(64, reset_num_timesteps=False)), before)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.filterwarnings("ignore:The limit", "ignore:Training stopped")
+def test_format_1_files_of_every_kind_open_act_alike_and_resume(kind, tmp_path):
+    folder = RELEASED / "format_1" / "kinds"
+    expected = json.loads((folder / "expected.json").read_text())[kind]
+    algorithm = getattr(sb3_risk, expected["algorithm"])
+    algorithm.load(folder / kind).save(tmp_path / "migrated")
+    for path in (folder / kind, tmp_path / "migrated"):
+        model = algorithm.load(path, KINDS[kind])
+        observations = expected["observations"]
+        rows = {key: np.array(observations[key]) for key in observations} if kind == "dict" else np.array(observations)
+        policy = model.policy.get_distribution(model.policy.obs_to_tensor(rows)[0]).distribution
+        found = policy.probs if hasattr(policy, "probs") else th.cat([policy.mean, policy.stddev], 1)
+        np.testing.assert_allclose(found.detach(), expected["distribution"], atol=1e-5)
+        assert state_of(model, expected["state"]) == expected["state"]
+        assert model.risk([0, 1, 1, 2]) == expected["objective_of_0_1_1_2"]
+        before, n_steps = weights(model), model.num_timesteps
+        assert model.learn(300, reset_num_timesteps=False).num_timesteps >= n_steps + 300
+        assert not th.equal(weights(model), before)
+
+
+@every_algorithm
+def test_a_trained_model_can_be_pickled(algorithm):
+    model = small(algorithm, "Hedging-v0").learn(300, lambda *_: True)
+    assert th.equal(weights(pickle.loads(pickle.dumps(model))), weights(model))
+
+
+def test_a_checkpoint_from_the_warm_up_says_so(tmp_path):
+    small(RiskPPO, "Hedging-v0", risk=CVaR(0.5)).learn(2000, CheckpointCallback(500, tmp_path))
+    with pytest.warns(UserWarning, match="through the risk warm-up"):
+        model = RiskPPO.load(tmp_path / "rl_model_500_steps")
+    with pytest.warns(UserWarning, match="through the risk warm-up"):
+        assert "warm-up" in evaluate_risk(model, "Hedging-v0", 400).summary()
+    with warnings.catch_warnings(action="error"):
+        evaluate_risk(RiskPPO.load(tmp_path / "rl_model_2000_steps"), "Hedging-v0", 400)
+
+
+def test_the_draft_of_a_killed_save_is_removed_by_the_next(tmp_path):
+    code = (
+        "import os, pathlib, sb3_risk.saving as saving; os.fsync = lambda _: os._exit(1); "
+        f"saving.write_atomically(pathlib.Path({str(tmp_path / 'killed.zip')!r}), b'')"
+    )
+    subprocess.run([sys.executable, "-c", code], check=False)
+    assert len(list(tmp_path.iterdir())) == 1
+    small(R2PG, "Portfolio-v0").save(tmp_path / "model")
+    assert [path.name for path in tmp_path.iterdir()] == ["model.zip"]
 
 
 @every_episodic
@@ -63,7 +139,7 @@ def test_our_own_state_is_json(algorithm, tmp_path):
     pickled = {name for name, value in data.items() if isinstance(value, dict) and ":serialized:" in value}
     sb3s_own = {"observation_space", "action_space", "ep_info_buffer", "ep_success_buffer"}
     assert pickled == sb3s_own | {"policy_class", "policy_defaults"}
-    assert manifest["format"] == 1
+    assert manifest["format"] == 2
     assert "pickle" not in json.dumps(manifest)
 
 

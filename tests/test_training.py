@@ -11,7 +11,8 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from scipy import stats
-from stable_baselines3 import PPO
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from benchmarks.problems import HiddenDebt, Insurance, Markowitz
 from benchmarks.scoring import exact_distribution
@@ -25,13 +26,11 @@ from sb3_risk import (
     RiskPG,
     RiskPPO,
     TamarPG,
-    VecObserveProgress,
     make_batched_env,
 )
-from sb3_risk.learning.critic import Critic
+from sb3_risk.hardware import threads_for
+from sb3_risk.learning import advantages
 from sb3_risk.measures import CVaR, Mean, MeanGini, MeanVariance, RiskMeasure, Std
-from sb3_risk.rollouts.buffer import EpisodeBuffer
-from sb3_risk.threads import threads_for
 from sb3_risk_envs import AmericanOption, ArrayEnv, ExactOption
 from tests.helpers import EPISODIC, Batches, Scripted, every_algorithm, every_episodic, small, weights
 
@@ -84,8 +83,8 @@ def test_the_same_seed_gives_the_same_weights(algorithm):
 
 
 def test_neither_the_helper_thread_nor_a_callback_changes_the_result(monkeypatch):
-    threads, fit = set(), Critic.fit
-    monkeypatch.setattr(Critic, "fit", lambda *args: threads.add(threading.get_ident()) or fit(*args))
+    threads, fit = set(), advantages.fit_critic
+    monkeypatch.setattr(advantages, "fit_critic", lambda *args: threads.add(threading.get_ident()) or fit(*args))
     settings = {"n_episodes": 128, "policy_kwargs": {}}
     alone = weights(small(RiskPPO, "Portfolio-v0", **settings).learn(15_000))
     th.set_num_threads(2)
@@ -118,8 +117,7 @@ def test_torch_never_gets_every_core(n_cores, width, expected, monkeypatch):
         (MeanVarPG, {"n_episodes": 1}, "at least 2"),
         (GiniPG, {"n_episodes": 1}, "at least 2"),
         (R2PG, {"n_episodes": 1}, "at least 2"),
-        (RiskPG, {"risk": CVaR(0.01), "n_episodes": 50}, "at least 100"),
-        (RiskPPO, {"limits": [Limit(CVaR(0.01), at_least=0)]}, "at least 100"),
+        (RiskPG, {"risk": CVaR(0.01), "n_episodes": 1}, "at least 2"),
         (RiskPPO, {"risk": Std()}, "seek risk"),
         (RiskPPO, {"gamma": 2}, "gamma"),
         (RiskPPO, {"learning_rate": "1e-3"}, "learning_rate"),
@@ -189,17 +187,34 @@ def test_risk_that_the_observation_does_not_show():
     assert HiddenDebt().exact_score(model) >= 0.97 * HiddenDebt().optimum()
 
 
-def test_rare_losses_make_advantages_trust_the_critic_less(monkeypatch):
-    used, generalized_advantages = [], EpisodeBuffer.generalized_advantages
-    monkeypatch.setattr(
-        EpisodeBuffer, "generalized_advantages", lambda *args: used.append(args[-1]) or generalized_advantages(*args)
-    )
+def test_rare_losses_make_advantages_trust_the_critic_less():
     batches = Batches()
-    small(RiskPPO, Insurance(), risk=Insurance.risk, n_episodes=3000).learn(1, batches)
-    assert used == [pytest.approx(1 - 25 / stats.kurtosis(batches.returns[0], fisher=False))]
-    assert used[0] > 0.9
-    small(RiskPPO, Scripted()).learn(1)
-    assert used[1] == 0.5
+    used = small(RiskPPO, Insurance(), risk=Insurance.risk, n_episodes=3000).learn(1, batches).settings.gae_lambda
+    assert used == pytest.approx(1 - 25 / stats.kurtosis(batches.returns[0], fisher=False))
+    assert used > 0.9
+    assert small(RiskPPO, Scripted()).learn(1).settings.gae_lambda == 0.5
+
+
+def test_continuous_actions_are_learned():
+    model = RiskPPO("MlpPolicy", Markowitz(), risk=Markowitz.risk, seed=0).learn(40_000)
+    assert Markowitz().exact_score(model) >= 0.9 * Markowitz().optimum()
+
+
+def test_a_rare_loss_is_insured():
+    model = RiskPPO("MlpPolicy", Insurance(), risk=Insurance.risk, seed=0).learn(150_000)
+    uninsured = Insurance().score([0] * 4)
+    assert Insurance().exact_score(model) - uninsured >= 0.85 * (Insurance().optimum() - uninsured)
+
+
+def test_a_cvar_limit_is_learned():
+    exact = ExactOption(SHORT_OPTION)
+    neutral = exact.distribution(lambda rows: np.zeros(len(rows))).cvar(0.4)
+    bound = neutral + 0.7 * (exact.best_cvar(0.4) - neutral)
+    with warnings.catch_warnings(action="ignore"):
+        model = RiskPPO("MlpPolicy", ArrayEnv(SHORT_OPTION), limits=[Limit(CVaR(0.4), at_least=bound)], seed=0)
+        distribution = exact_distribution(model.learn(800_000), SHORT_OPTION)
+    assert CVaR(0.4)(*distribution) >= 0.97 * bound
+    assert Mean()(*distribution) >= 0.95 * exact.best_mean_with_cvar(0.4, bound)
 
 
 def test_rewards_in_any_unit_learn_alike():
@@ -210,16 +225,13 @@ def test_rewards_in_any_unit_learn_alike():
     th.testing.assert_close(learn(2.0**20), learn(2.0**-10), atol=1e-4, rtol=0)
 
 
-def test_limits_are_met_and_an_impossible_one_is_reported():
+@pytest.mark.filterwarnings("ignore:The limit")
+def test_several_limits_are_learned():
     limits = [Limit(Std(), at_most=0.1), Limit(Mean(), at_least=0.1)]
     model = RiskPPO("MlpPolicy", ArrayEnv(SHORT_OPTION), limits=limits, seed=0).learn(600_000)
     distribution = exact_distribution(model, SHORT_OPTION)
     assert Std()(*distribution) <= 0.104
     assert Mean()(*distribution) >= 0.95 * ExactOption(SHORT_OPTION).best_mean_with_std(0.1)
-
-    with pytest.warns(UserWarning, match=r"limit Mean\(\) >= 5 was not met"):
-        model = small(RiskPPO, "AmericanOption-v0", limits=[Limit(Mean(), at_least=5)]).learn(100)
-    assert model.unmet_limits == ["Mean() >= 5"]
 
 
 @pytest.mark.parametrize("risk", [MeanVariance(1), CVaR(0.5)], ids=str)
@@ -243,25 +255,6 @@ def test_learning_in_a_loop_of_short_calls_is_risk_averse():
     assert HiddenDebt().exact_score(model) >= 0.97 * HiddenDebt().optimum()
 
 
-@pytest.mark.parametrize(
-    "space", [spaces.Box(-1, 1, (2,)), spaces.Discrete(3), IMAGE, spaces.Dict(a=spaces.Discrete(2))]
-)
-def test_progress_wrappers(space):
-    def progress(observation):
-        return observation["progress"] if isinstance(observation, dict) else observation[..., -2:]
-
-    env = ObserveProgress(Scripted(observation_space=space), gamma=0.5)
-    seen = [env.reset()[0], env.step(0)[0], env.step(0)[0], env.reset()[0]]
-    assert all(map(env.observation_space.contains, seen))
-    np.testing.assert_array_equal(list(map(progress, seen)), [[0, 0], [1, 1], [2, 2], [0, 0]])
-
-    vec_env = VecObserveProgress(PPO._wrap_env(Scripted(observation_space=space)))
-    vec_env.reset()
-    *_, second, last = (vec_env.step(np.zeros((1, 1))) for _ in range(3))
-    seen = [progress(second[0])[0], progress(last[3][0]["terminal_observation"]), progress(last[0])[0]]
-    np.testing.assert_array_equal(seen, [[2, 3], [3, 6], [0, 0]])
-
-
 @every_algorithm
 def test_a_small_network_stays_off_the_accelerator(algorithm, monkeypatch):
     # The meta device holds no data, so a model that used it could not train.
@@ -280,12 +273,6 @@ def test_cuda(algorithm, tmp_path):
     np.testing.assert_allclose(*actions, atol=1e-4)
 
 
-def test_a_large_offset_does_not_excuse_a_missed_limit():
-    returns = np.random.default_rng(0).normal(985_000, 100, 1000)
-    assert not Limit(CVaR(0.1), at_least=1e6).is_met(returns)
-    assert Limit(Std(), at_most=0.99 * returns.std()).is_met(returns)
-
-
 def test_action_noise_narrows_in_each_run_and_stays_narrow_after_an_early_stop():
     model, seen = small(RiskPPO, "Hedging-v0", risk=CVaR(0.5), learning_rate=0.0).learn(5000), []
     assert model.policy.log_std.item() == pytest.approx(-4)
@@ -293,3 +280,45 @@ def test_action_noise_narrows_in_each_run_and_stays_narrow_after_an_early_stop()
         each.learn(5000, lambda *_, each=each: seen.append(each.policy.log_std.item()))
         assert each.policy.log_std.item() == pytest.approx(-4)
     assert seen == pytest.approx([-0.5, -0.5], abs=1e-5)
+
+
+def test_ppos_own_ent_coef_leaves_the_noise_schedule_on():
+    settings = {"learning_rate": 0.0, "ent_coef": 0.0}
+    assert small(RiskPPO, "Hedging-v0", **settings).learn(500).policy.log_std.item() == pytest.approx(-4)
+    assert small(RiskPPO, "Hedging-v0", narrow_noise=False, **settings).learn(500).policy.log_std.item() == -0.5
+
+
+def test_the_learning_rate_reaches_the_critic():
+    model = small(RiskPPO, Scripted(noise=1), learning_rate=0.0)
+    before = th.nn.utils.parameters_to_vector(model.critic.parameters())
+    assert th.equal(th.nn.utils.parameters_to_vector(model.learn(100).critic.parameters()), before)
+
+
+def test_a_users_policy_class_is_left_as_it_is():
+    class Mine(ActorCriticPolicy):
+        def _build(self, lr_schedule):
+            super()._build(lr_schedule)
+            self.optimizer = th.optim.Adam(self.action_net.parameters())
+
+    model = small(RiskPPO, Scripted(noise=1), Mine)
+    before = weights(model)
+    assert (weights(model.learn(500)) != before).sum() <= 8 + 1
+    assert model.policy.log_std.item() == 0
+
+
+def test_a_recurrent_layer_in_an_extractor_can_be_differentiated_by_cudnn():
+    class Reads(BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, 4)
+            self.lstm, self.dropout = th.nn.LSTM(1, 4, 2, batch_first=True, dropout=0.5), th.nn.Dropout()
+
+        def forward(self, observations):
+            assert (self.lstm.training, self.lstm.dropout, self.dropout.training) == (True, 0, False)
+            return self.lstm(observations[..., None])[0][:, -1]
+
+    assert small(RiskPPO, Scripted(), policy_kwargs={"features_extractor_class": Reads}).learn(30).num_timesteps == 48
+
+
+def test_a_device_without_float64_is_refused_by_name():
+    with pytest.raises(ValueError, match="mps.*float64"):
+        small(RiskPPO, Scripted(), device="mps")

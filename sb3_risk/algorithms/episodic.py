@@ -1,36 +1,55 @@
-"""The base of the episode-return algorithms: from one utility per episode to a step of the policy."""
+"""The base of the episode-return algorithms. It holds the parts, and passes each batch through them."""
 
-import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, ClassVar
+import sys
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
-from stable_baselines3.common.utils import FloatSchedule, explained_variance, update_learning_rate
+from stable_baselines3.common.utils import update_learning_rate
+from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_risk import defaults, optimizers
-from sb3_risk.actor import Scores, make_actor
-from sb3_risk.algorithms.action_noise import NarrowingNoise
-from sb3_risk.learning.critic import Critic, progress_of
+from sb3_risk import policies
+from sb3_risk.algorithms.on_policy import OnPolicyBase
+from sb3_risk.hardware import check_compiler, threads_for
+from sb3_risk.learning.action_noise import ActionNoise
+from sb3_risk.learning.advantages import AdvantageEstimator
+from sb3_risk.learning.critic import Critic, descend, progress_of
+from sb3_risk.learning.passes import rows_at_once
+from sb3_risk.learning.scorer import Scorer
+from sb3_risk.learning.settings import CLOSING_SHARE, Arguments, Settings, default_budget
+from sb3_risk.learning.state import Stateful
+from sb3_risk.learning.warm_up import WarmUp, needs_sweep
+from sb3_risk.learning.weight_average import WeightAverage
+from sb3_risk.limits import Limit, Verdict
+from sb3_risk.measures import RiskMeasure
 from sb3_risk.measures.base import check_objective
-from sb3_risk.policies import update_scaling
-from sb3_risk.rollouts.buffer import chunks
+from sb3_risk.objective import Objective
+from sb3_risk.rollouts.adapters import VecEnvAdapter, View, adapt
+from sb3_risk.rollouts.bridges import Clock, Locals, make_bridge
+from sb3_risk.rollouts.buffer import EpisodeBuffer
+from sb3_risk.rollouts.callback_support import check_separate_eval_envs, reads_steps
+from sb3_risk.rollouts.collector import Collector
 from sb3_risk.rollouts.env_setup import AnyEnv
-from sb3_risk.threads import alongside, count_weights, threads_for
-from sb3_risk_envs.checks import check_number
+from sb3_risk.rollouts.rows import as_tensors, select
+from sb3_risk.rollouts.sampler import Sampler
+from sb3_risk_envs.checks import check_count, check_number
+from sb3_risk_envs.dynamics import MAX_HORIZON
 
-# In rows × weights. A smaller pass spends its time in Python, which only one thread can run at once.
-LEAST_SHARED_WORK = 4_000_000
+MAX_BATCH_EPISODES = 10_000_000
 
 
-class EpisodicAlgorithm(NarrowingNoise):
-    """Every objective here has the gradient E[u(R)·Σ∇log π]. A subclass's `train` supplies u.
+class EpisodicAlgorithm(OnPolicyBase):
+    """Every objective here has the gradient E[u(R)·Σ∇log π]. A subclass's `train` supplies u and descends its loss.
 
-    Arguments that SB3's PPO also has keep their meaning. `None` picks a value from the budget and the episodes' length.
+    `None` picks a value from the budget and the episodes' length. Other arguments are those of SB3's PPO.
 
     :param n_episodes: the batch size in episodes, rounded up to a whole number per env
     :param n_steps: the least number of steps per env in a batch
@@ -41,13 +60,21 @@ class EpisodicAlgorithm(NarrowingNoise):
     :param gae_lambda: 1 makes the advantages unbiased whatever the critic's error
     :param normalize_advantage: whether to divide by a running scale, which makes the reward's units irrelevant
     :param risk_warmup: the share of the first run over which risk aversion is brought in
+    :param narrow_noise: whether a stock Gaussian policy's noise is capped ever lower during each call
     :param max_grad_norm: by default gradients are not clipped, as that would discount rare large losses
     :param max_episode_steps: a longer episode is an error
+    :param compile: whether the loss goes through `torch.compile`, which repays its start-up on a long run
     """
 
-    critic: Critic
+    #: Whether `train` takes many steps on a batch, which calls for other defaults.
+    many_steps: ClassVar[bool] = False
 
-    most_timesteps: ClassVar[int] = 5_000_000
+    risk: RiskMeasure
+    limits: Sequence[Limit] = ()
+    rollout_buffer: EpisodeBuffer
+    collector: Collector
+    #: Only while `learn` runs.
+    _bridge: Clock | None = None
 
     def __init__(
         self,
@@ -55,203 +82,239 @@ class EpisodicAlgorithm(NarrowingNoise):
         env: AnyEnv | None,
         learning_rate: float | Schedule | None = None,
         *,
-        ent_coef: float | Schedule | None = None,
+        n_episodes: int | None = None,
         baseline: bool = True,
-        gae_lambda: float | None = None,
         normalize_advantage: bool = True,
-        vf_coef: float = 0.5,
-        max_grad_norm: float | None = None,
-        _init_setup_model: bool = True,
+        risk_warmup: float | None = None,
+        narrow_noise: bool = True,
+        max_episode_steps: int = MAX_HORIZON,
+        compile: bool = False,
         **kwargs: Any,
     ) -> None:
-        shared: dict[str, Any] = {
-            "ent_coef": ent_coef,
-            "gae_lambda": gae_lambda,
-            "vf_coef": vf_coef,
-            "max_grad_norm": max_grad_norm,
-        }
-        super().__init__(policy, env, learning_rate=learning_rate, _init_setup_model=False, **shared, **kwargs)
+        self.n_episodes = n_episodes
         self.baseline = baseline
         self.normalize_advantage = normalize_advantage
-        if _init_setup_model:
-            self._setup_model()
+        self.risk_warmup = risk_warmup
+        self.narrow_noise = narrow_noise
+        self.max_episode_steps = max_episode_steps
+        self.compile = compile
+        self.mean_episode_length: float | None = None
+        self.verdicts: list[Verdict] = []
+        self.unmet_limits: list[str] = []
+        super().__init__(policy, env, learning_rate, **kwargs)
+
+    def _run(self, total_timesteps: int, callback: BaseCallback, helper: Executor | None, **options: Any) -> None:
+        self._plan_run(total_timesteps, callback)
+        log_interval, self._last_obs = options.pop("log_interval"), None
+        total_timesteps, callback = self._setup_learn(total_timesteps, callback, **options)
+        shown: Any = Locals(locals() | options | {"env": self.env, "rollout_buffer": self.rollout_buffer}, self._values)
+        callback.on_training_start(shown, globals())
+        self._begin_run(callback, helper)
+        collector, settings, closing, judged = self.collector, self.plan, WeightAverage(self.policy), []
+        try:
+            iteration = 0
+            while collector.n_steps < settings.budget:
+                judging = collector.n_steps >= settings.training_budget
+                if not self.collect_rollouts(self.env, callback, self.rollout_buffer, 0):  # type: ignore[arg-type]
+                    break
+                if log_interval is not None and (iteration := iteration + 1) % log_interval == 0:
+                    self.dump_logs(iteration)
+                if judging:
+                    judged.append(self.rollout_buffer.episode_returns)
+                else:
+                    self._update(closing)
+        finally:
+            self._end_run(np.concatenate([[], *judged]))
+        callback.on_training_end()
+
+    def _plan_run(self, budget: int, callback: BaseCallback) -> None:
+        """Resolve the settings, and refuse a run that cannot work, before anything has changed."""
+        env, objective = self.env, self.objective
+        assert env is not None
+        self._check_settings()
+        if self.compile:
+            check_compiler(self.device)
+        objective.aim(self.risk, self.limits)
+        given = {name: getattr(self, name, None) for name in Arguments._fields}
+        arguments = Arguments(**given | {"stock": policies.is_stock(self.policy_class)})  # type: ignore[arg-type]
+        self.plan = Settings(arguments, env, budget, bool(self.limits), any(map(needs_sweep, objective.measures)))
+        adapter = adapt(env, self.gamma, self.max_episode_steps, may_rest=not reads_steps(callback))
+        if isinstance(adapter, VecEnvAdapter):
+            check_separate_eval_envs(callback, env)
+        # A resumed run continues as if it had never been saved, and does not replay its first episodes.
+        self.rng = np.random.default_rng([self.random_stream or 0, self.lifetime_timesteps])
+        twins = self.baseline and isinstance(self.action_space, spaces.Box)
+        self.collector = Collector(
+            adapter, self.rollout_buffer, self.plan.batch, self.rng, twins, self.mean_episode_length
+        )
+        self._check_budget()
+
+    def _check_budget(self) -> None:
+        policies.hold_still(self.policy)
+        unseen = self.objective.tail_episodes - len(self.objective.recent_returns)
+        self.collector.check_run(Sampler(self.policy, self.rng), self.plan.budget, unseen)
+
+    def _begin_run(self, callback: BaseCallback, helper: Executor | None) -> None:
+        self._bridge, self.advantages.helper = make_bridge(callback, self.collector.adapter), helper
+        if isinstance(self.collector.adapter, VecEnvAdapter):
+            self.collector.adapter.start = self._last_obs
+        # After a trial run, a much longer one warms up afresh. The later calls of a loop do not.
+        self.warm_up.begin(self.objective.measures, self.risk_warmup, self.plan.budget > 2 * self.lifetime_timesteps)
+        if self.plan.narrows:
+            self.noise.begin(self.policy.log_std)
+        self._judge(np.zeros(0))
+
+    def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
+        """Fill `self.rollout_buffer` with one batch of episodes. False if a callback stopped the run."""
+        collector, buffer, bridge, plan = self.collector, self.rollout_buffer, self._bridge, self.plan
+        assert bridge is not None, "Batches are collected only within learn()"
+        callback.on_rollout_start()
+        policies.hold_still(self.policy)
+        start = collector.n_steps
+        budget = plan.training_budget if start < plan.training_budget else plan.budget
+        if not all(map(bridge.on_step, collector.collect(Sampler(self.policy, self.rng), budget))):
+            return False
+        if start == 0:
+            self._check_budget()
+        self._batch_span = start, collector.n_steps
+        self.lifetime_timesteps += collector.n_steps - start
+        self.mean_episode_length = buffer.mean_length
+        self._episode_num += buffer.n_episodes
+        infos = collector.final_infos(self._stats_window_size)
+        self._update_info_buffer(infos, np.ones(len(infos), bool))
+        self._record(self.objective.metrics(buffer.episode_returns) | {"rollout/episodes": buffer.n_episodes})
+        if not bridge.on_batch(buffer, last=collector.n_steps >= plan.budget):
+            return False
+        callback.on_rollout_end()
+        return True
+
+    def _update(self, closing: WeightAverage) -> None:
+        """`train`, and all else that changes with a batch."""
+        buffer, plan, (start, end) = self.rollout_buffer, self.plan, self._batch_span
+        returns, budget, earlier = buffer.episode_returns, plan.training_budget, self._num_timesteps_at_start
+        self._update_current_progress_remaining(earlier + end, earlier + budget)
+        # SB3's progress counts earlier calls too, so in a loop of short calls it would always be near the end.
+        progress, self.batch_share = (start + min(end, budget)) / 2 / budget, min(1.0, (end - start) / budget)
+        self.settings = plan.for_update(buffer, progress, self._current_progress_remaining, self.advantages.averages)
+        self.warm_up.advance(returns, self.batch_share)
+        if self._n_updates == 0:
+            self._update_input_scaling()
+        update_learning_rate(self.policy.optimizer, self.settings.learning_rate)
+        self.scorer = Scorer(self.policy, buffer, self.settings.entropy_weight, self.settings.barrier_weight)
+        try:
+            self.train()
+        finally:
+            self.advantages.wait_for_critic()
+            # It holds the batch's observations, which must be freed before the next.
+            del self.scorer
+        if plan.narrows:
+            self.noise.narrow(self.policy.log_std, self.settings.log_std_drop)
+        self._update_input_scaling()
+        if self.warm_up.follow_sweep(returns, [self.policy, self.critic], self.objective.lagrangian):
+            self.objective.recent_returns = []
+        if self.limits and self.warm_up.progress == 1 and progress > 1 - CLOSING_SHARE:
+            closing.add()
+        if end >= budget:
+            closing.apply()
+        self._n_updates += 1
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        self._record(self.settings.metrics() | self.advantages.metrics | {"train/warmup": self.warm_up.progress})
+
+    def _descend(self, loss: th.Tensor) -> None:
+        """One step of the policy's optimizer."""
+        descend(self.policy.optimizer, loss, self.max_grad_norm)
+
+    def _end_run(self, judged: np.ndarray) -> None:
+        """`judged` are the returns of the policy as it now is."""
+        self._bridge = self.advantages.helper = None
+        if isinstance(self.collector.adapter, VecEnvAdapter):
+            self.collector.adapter.playing = False
+        if self.plan.narrows:
+            self.noise.end(self.policy.log_std)
+        self._judge(judged)
+        if sys.exception() is None or isinstance(sys.exception(), KeyboardInterrupt):
+            for doubt in filter(None, [self.caveat, *(each for each in self.verdicts if each.status != "met")]):
+                warnings.warn(str(doubt), stacklevel=4)
+
+    def _judge(self, returns: np.ndarray) -> None:
+        self.verdicts = [limit.judge(returns) for limit in self.limits]
+        self.unmet_limits = [str(verdict.limit) for verdict in self.verdicts if verdict.status != "met"]
+
+    def _update_input_scaling(self) -> None:
+        buffer = self.rollout_buffer
+        steps = self.rng.choice(buffer.pos, min(buffer.pos, 2048, rows_at_once(self.observation_space)), replace=False)
+        observations, progress = as_tensors(select((buffer.observations, progress_of(buffer)), steps), self.device)
+        for extractor in (self.policy.pi_features_extractor, self.critic.features_extractor):
+            policies.update_scaling(self.policy, extractor, observations)
+        self.critic.progress.update(progress)
+
+    def _values(self, view: View) -> th.Tensor:
+        with th.no_grad():
+            return self.critic(*as_tensors((view.observations, progress_of(view)), self.device))[0]
+
+    def _record(self, metrics: dict[str, Any]) -> None:
+        for name, value in metrics.items():
+            self.logger.record(name, value)
+
+    @property
+    def warmup_progress(self) -> float:
+        return self.warm_up.progress
+
+    @property
+    def caveat(self) -> str | None:
+        if self._bridge is not None or self.warmup_progress == 1 or not self.lifetime_timesteps:
+            return None
+        return (
+            f"Training stopped {self.warmup_progress:.0%} of the way through the risk warm-up, so this policy may be "
+            "bolder than you asked. Call learn() again, or set risk_warmup=0 for runs that stop early."
+        )
 
     def _check_settings(self) -> None:
         check_objective(self.risk)
         super()._check_settings()
-        optional = {"learning_rate": None, "ent_coef": None, "max_grad_norm": None, "gae_lambda": 1, "risk_warmup": 1}
-        for name, most in optional.items():
-            if (value := getattr(self, name)) not in (None, math.inf) and not callable(value):
-                check_number(name, value, at_least=0, at_most=most)
-        check_number("vf_coef", self.vf_coef, at_least=0)
-
-    def _setup_lr_schedule(self) -> None:
-        self.lr_schedule = FloatSchedule(self.learning_rate or 0.0)
-
-    def _setup_model(self) -> None:
-        # The rounding of orthogonal weights depends on the number of threads, and a seed's run must not.
-        with threads_for(None):
-            super()._setup_model()
-            self.critic = Critic(self.policy)
-        if self.policy.optimizer_class is th.optim.Adam and "optimizer_kwargs" not in self.policy_kwargs:
-            arguments = self.policy.optimizer_kwargs
-            self.policy.optimizer = th.optim.Adam(
-                self.policy.parameters(), self.lr_schedule(1), fused=True, **arguments
+        check_number("risk_warmup", self.risk_warmup or 0, at_least=0, at_most=1)
+        for name, most in {"max_episode_steps": None, "n_steps": None, "n_episodes": MAX_BATCH_EPISODES}.items():
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), at_most=most)
+        if not issubclass(self.rollout_buffer_class or EpisodeBuffer, EpisodeBuffer):
+            raise ValueError("rollout_buffer_class must be a subclass of sb3_risk.rollouts.buffer.EpisodeBuffer")
+        if self.n_episodes == 1 and self._compares_episodes:
+            raise ValueError(
+                f"n_episodes=1 is too small a batch: {type(self).__name__} needs at least 2 for {self.risk}"
             )
+
+    @property
+    def _compares_episodes(self) -> bool:
+        """Whether an episode's utility depends on the others in its batch."""
+        return any(measure.min_episodes > 1 for measure in [self.risk, *(limit.measure for limit in self.limits)])
+
+    def _build(self) -> None:
+        super()._build()
+        with threads_for(None):
+            self.critic = Critic(self.policy)
+        both_spaces = self.observation_space, self.action_space
+        buffer_class: Any = self.rollout_buffer_class or EpisodeBuffer
+        self.rollout_buffer = buffer_class(0, *both_spaces, self.device, gamma=self.gamma, **self.rollout_buffer_kwargs)
+        self.warm_up, self.noise = WarmUp(), ActionNoise()
+        self.objective = Objective(self.risk, self.limits, self.warm_up, pools_widely=self.many_steps)
+        self.advantages = AdvantageEstimator(self.critic if self.baseline else None, self.normalize_advantage)
+
+    def _default_timesteps(self, env: VecEnv) -> int:
+        return default_budget(env, self.many_steps, bool(self.limits))
+
+    @classmethod
+    def from_model(cls, model: OnPolicyAlgorithm, env: AnyEnv | None = None, **kwargs: Any) -> Self:
+        new = super().from_model(model, env, **kwargs)
+        if isinstance(model, EpisodicAlgorithm):
+            new.noise.load_state_dict(model.noise.state_dict())
+        return new
+
+    def _parts(self) -> dict[str, Stateful]:
+        return {name: getattr(self, name) for name in ("objective", "warm_up", "advantages", "noise")}
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", "critic", "critic.optimizer"], []
 
-    def _least_episodes(self) -> int:
-        return max(measure.min_episodes for measure in self._measures)
-
-    @property
-    def _wants_twins(self) -> bool:
-        return self.baseline and isinstance(self.action_space, spaces.Box)
-
-    def _default_timesteps(self) -> int:
-        return defaults.total_timesteps(self._vec_env, self.most_timesteps)
-
-    def _pace(self) -> defaults.Pace:
-        return defaults.GRADIENT_PACE
-
-    def _default_batch(self) -> tuple[int, int]:
-        return defaults.batch(self._budget, self._pace().n_batches, self._least_episodes())
-
-    def _note_batch(self) -> None:
-        super()._note_batch()
-        returns = self.rollout_buffer.episode_returns
-        objective, mean = self.risk(returns), float(returns.mean())
-        for name, value in {
-            "objective": objective,
-            "mean": mean,
-            "std": returns.std(),
-            "risk": mean - objective,
-        }.items():
-            self.logger.record(f"risk/{name}", float(value))
-        self.logger.record("rollout/episodes", len(returns))
-
-    def _reinforce(self, utilities: np.ndarray) -> None:
-        """One step along the batch's mean of u(R)·Σ∇log π."""
-        with self._update(self._blended(utilities)):
-            self._backward()
-            self._step()
-
-    def _centred(self, utility: Callable[[Any], Any], typical_return: float) -> np.ndarray:
-        """u(R) for the batch. With a baseline, less u at a typical return, so the critic has no drift to chase."""
-        return utility(self.rollout_buffer.episode_returns) - (utility(typical_return) if self.baseline else 0)
-
-    @contextmanager
-    def _update(self, utilities: np.ndarray, minibatches: list[np.ndarray] | None = None) -> Iterator[None]:
-        """Set the advantages from one utility per episode, and fit the critic while the block steps the policy."""
-        buffer = self.rollout_buffer
-        if self._n_updates == 0:
-            self._update_scaling()
-        self._apply_schedules()
-        # A callback may have replaced the weights that the last actor holds views of.
-        self.actor = make_actor(self.policy)
-        self.actor.take_batch(buffer)
-        targets = self._set_advantages(utilities)
-
-        def fit_critic() -> None:
-            if targets is not None:
-                self.critic.fit(targets, critic_minibatches, self.vf_coef)
-
-        critic_minibatches = minibatches or buffer.minibatches(
-            defaults.minibatch_size(self._vec_env, buffer.mean_length, buffer.pos, 2), self.rng
-        )
-        work = self.actor.n_rows(len(critic_minibatches[0])) * count_weights(self.critic)
-        with alongside(fit_critic, self._helper if work >= LEAST_SHARED_WORK else None):
-            yield
-        self._narrow_action_noise()
-        self._update_scaling()
-        self._n_updates += 1
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self._follow_sweep()
-
-    def _apply_schedules(self) -> None:
-        progress, pace = self._run_progress, self._pace()
-        if self.learning_rate is None:
-            decay = defaults.learning_rate_decay(progress, self.action_space, self.rollout_buffer.twinned)
-            learning_rate = pace.learning_rate * decay
-        else:
-            learning_rate = self.lr_schedule(self._current_progress_remaining)
-        update_learning_rate(self.policy.optimizer, learning_rate)
-        update_learning_rate(self.critic.optimizer, defaults.critic_learning_rate(progress, pace))
-        self.logger.record("train/learning_rate", learning_rate)
-        if self.ent_coef is not None:
-            self._bonus_weights = FloatSchedule(self.ent_coef)(self._current_progress_remaining), 0.0
-            return
-        fade = 1 - progress / defaults.EXPLORATION_SHARE
-        entropy, barrier = (weight * max(0.0, fade) for weight in (pace.entropy, pace.barrier))
-        if isinstance(self.action_space, spaces.Box):
-            entropy = 0.0
-        elif fade < 0 and self._sweeps and not self.limits:
-            # Above its tail CVaR has no gradient to remove what randomness is left, so entropy becomes a cost.
-            entropy = 12 * pace.entropy * fade
-        self._bonus_weights = entropy, barrier
-
-    def _set_advantages(self, utilities: np.ndarray) -> np.ndarray | None:
-        """Returns the critic's targets."""
-        buffer, targets = self.rollout_buffer, None
-        if self.baseline:
-            offsets = utilities - self.averages.mean("utility", utilities.mean(), rate=0.1)
-            scale = self.averages.size("utility_offset", offsets)
-            values = self.critic.take_batch(buffer)
-            kurtosis = self.averages.kurtosis("return_spread", buffer.episode_returns)
-            default_lambda = defaults.gae_lambda(buffer.mean_length, kurtosis, buffer.twinned)
-            gae_lambda = default_lambda if self.gae_lambda is None else self.gae_lambda
-            advantages = buffer.generalized_advantages(offsets / scale, values, gae_lambda)
-            targets, advantages = advantages + values, buffer.less_shared_luck(np.float64(scale) * advantages)
-            self.logger.record("train/explained_variance", explained_variance(values, targets))
-        else:
-            advantages = buffer.per_step(utilities)
-        self._advantage_unit = self.averages.size("advantage", advantages) if self.normalize_advantage else 1.0
-        buffer.advantages = (advantages / self._advantage_unit).astype(np.float32)
-        return targets
-
-    def _backward(
-        self,
-        episodes: np.ndarray | None = None,
-        ratios: np.ndarray | None = None,
-        utility_changes: np.ndarray | None = None,
-    ) -> None:
-        """Set the policy's `grad` to minus the mean over `episodes` (by default, all) of ratio·Σ advantage·∇log π.
-
-        `utility_changes` says how far each of those episodes' utilities has moved since the advantages were set.
-        """
-        buffer = self.rollout_buffer
-        episodes = np.arange(buffer.n_episodes) if episodes is None else episodes
-        steps, lengths = buffer.steps_of(episodes), buffer.episode_lengths[episodes]
-        factors = buffer.advantages[steps]
-        if utility_changes is not None:
-            factors = factors + (self.warmup_progress * utility_changes / self._advantage_unit).repeat(lengths)
-        if ratios is not None:
-            factors = factors * ratios.repeat(lengths)
-        divisor = len(episodes) * (buffer.mean_length if self.normalize_advantage else 1)
-        optimizers.zero_grad(self.policy.optimizer)
-        for chunk in chunks(len(steps)):
-            scores = self.actor.score(steps[chunk])
-            self._add_gradient(scores, factors[chunk], divisor)
-        self.logger.record("train/entropy", float(scores.entropy.mean()))
-
-    def _add_gradient(self, scores: Scores, factors: np.ndarray, divisor: float) -> None:
-        """Add to `grad` the gradient of the loss −(Σ factor·log π + the exploration bonus) / divisor.
-
-        The bonus's barrier keeps pulling on an action that has become rare, where entropy's gradient vanishes.
-        """
-        entropy_weight, barrier_weight = (float(-weight / divisor) for weight in self._bonus_weights)
-        scores.backward((factors / -divisor).astype(np.float32, copy=False), entropy_weight, barrier_weight)
-
-    def _step(self) -> None:
-        if self.max_grad_norm is not None:
-            th.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
-        optimizers.step(self.policy.optimizer)
-
-    def _update_scaling(self) -> None:
-        buffer = self.rollout_buffer
-        steps = self.rng.choice(buffer.pos, min(buffer.pos, 2048), replace=False)
-        observations = buffer.tensors(buffer.observations, steps)
-        for extractor in (self.policy.pi_features_extractor, self.critic.features_extractor):
-            update_scaling(self.policy, extractor, observations)
-        self.critic.progress.update(progress_of(buffer, steps))
+    def _excluded_save_params(self) -> list[str]:
+        of_a_run = ["plan", "settings", "collector", "scorer", "rng", "batch_share", "_batch_span", "_bridge"]
+        return [*super()._excluded_save_params(), *of_a_run, "_last_obs", "_last_original_obs", "_last_episode_starts"]

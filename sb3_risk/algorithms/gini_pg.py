@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.policies import BasePolicy
 
-from sb3_risk.algorithms.importance import trajectory_ratios
-from sb3_risk.algorithms.risk_pg import RiskAverseAlgorithm
+from sb3_risk.algorithms.policy_gradient import RiskAverseAlgorithm
 from sb3_risk.measures import MeanGini, RiskMeasure
 from sb3_risk.rollouts.env_setup import AnyEnv
 from sb3_risk_envs.checks import check_count, check_number
@@ -50,18 +49,18 @@ class GiniPG(RiskAverseAlgorithm):
     def train(self) -> None:
         returns, episodes = self.rollout_buffer.episode_returns, np.arange(self.rollout_buffer.n_episodes)
         utilities = self.risk.influence(returns)
-        with self._update(self._blended(utilities)):
-            self._backward()
-            self._step()
-            n_steps, share_in_range = 1, 1.0
-            while n_steps < self.n_epochs:
-                ratios = trajectory_ratios(self.actor, self.rollout_buffer, episodes)
-                bounded = ratios.clip(1 - self.ratio_range, 1 + self.ratio_range)
-                share_in_range = float(np.mean(bounded == ratios))
-                if share_in_range < self.min_sample_share:
-                    break
-                self._backward(episodes, bounded, self.risk.influence(returns, bounded) - utilities)
-                self._step()
-                n_steps += 1
+        advantages = self._advantages(utilities)
+        self._descend(self.loss(advantages))
+        n_steps, share_in_range = 1, 1.0
+        while n_steps < self.n_epochs:
+            ratios = self.scorer.episode_ratios(episodes)
+            bounded = ratios.clip(1 - self.ratio_range, 1 + self.ratio_range)
+            share_in_range = float(np.mean(bounded == ratios))
+            if share_in_range < self.min_sample_share:
+                break
+            # E′ too is now an average under the ratios, which moves each episode's utility.
+            loss = self.loss(advantages, episodes, bounded, self.risk.influence(returns, bounded) - utilities)
+            self._descend(loss)
+            n_steps += 1
         self.logger.record("train/inner_steps", n_steps)
         self.logger.record("train/share_in_range", share_in_range)

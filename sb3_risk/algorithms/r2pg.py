@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
+from torch.nn.utils import parameters_to_vector
 
-from sb3_risk.algorithms.importance import effective_sample_share, trajectory_ratios
-from sb3_risk.algorithms.risk_pg import RiskAverseAlgorithm
+from sb3_risk.algorithms.policy_gradient import RiskAverseAlgorithm
 from sb3_risk.rollouts.env_setup import AnyEnv
 from sb3_risk_envs.checks import check_choice, check_count, check_number
+
+#: By the weight that it is a gradient in.
+Gradient = dict[th.Tensor, th.Tensor]
 
 
 class R2PG(RiskAverseAlgorithm):
@@ -56,57 +59,61 @@ class R2PG(RiskAverseAlgorithm):
     def train(self) -> None:
         returns, aversion = self.rollout_buffer.episode_returns, self.risk_aversion
         mean = returns.mean()  # G₀(θ̃), (3.12). F is linear in y₁, so no gradient needs G₁.
-        utilities = self._centred(lambda r: (1 + 2 * aversion * mean) * r - aversion * r**2, mean)
-        with self._update(self._blended(utilities)):
-            full_gradient = self._gradient()  # (3.13)
-            draws = [self._draw(self.n_gradient_episodes) for _ in range(self.n_inner_steps - 1)]
-            corrections = [full_gradient - self._gradient(episodes) for episodes in draws]
+        # ∇F(G(θ̃))·[R, R²], so that the loss has the gradient −(∂G)ᵀ∇F(G(θ̃)).
+        advantages = self._advantages(self._centred(lambda r: (1 + 2 * aversion * mean) * r - aversion * r**2, mean))
+        full_gradient = self._gradient(self.loss(advantages))  # (3.13)
+        draws = [self._draw(self.n_gradient_episodes) for _ in range(self.n_inner_steps - 1)]
+        at_snapshot = [self._gradient(self.loss(advantages, episodes)) for episodes in draws]
 
-            # At the snapshot the two sampled terms of (2.6) cancel.
-            self._step_along(full_gradient)
-            iterates, sample_share = [self._weights()], 1.0
-            for episodes, correction in zip(draws, corrections, strict=True):
-                gradient, sample_share = self._inner_gradient(episodes, self._draw(self.n_moment_episodes))
-                if sample_share < self.min_sample_share:
-                    break
-                self._step_along(gradient + correction)  # (2.6)
-                iterates.append(self._weights())
-            if self.next_snapshot == "random":
-                for parameter, value in zip(self._parameters, iterates[self.rng.integers(len(iterates))], strict=True):
-                    parameter.data.copy_(value)
+        # At the snapshot the two sampled terms of (2.6) cancel.
+        self._descend(self._linear_loss(full_gradient))
+        iterates, sample_share = [self._weights()], 1.0
+        for episodes, sampled in zip(draws, at_snapshot, strict=True):
+            loss, sample_share = self._inner_loss(advantages, episodes, self._draw(self.n_moment_episodes))
+            if sample_share < self.min_sample_share:
+                break
+            correction = {weight: full_gradient[weight] - sampled[weight] for weight in sampled}
+            self._descend(loss + self._linear_loss(correction))  # (2.6)
+            iterates.append(self._weights())
+        if self.next_snapshot == "random":
+            self.policy.load_state_dict(iterates[self.rng.integers(len(iterates))], strict=False)
         self.logger.record("train/inner_steps", len(iterates))
         self.logger.record("train/effective_sample_share", sample_share)
 
-    def _inner_gradient(self, episodes: np.ndarray, moment_episodes: np.ndarray) -> tuple[th.Tensor, float]:
-        """The first term of (2.6), (∂G_j(θ))ᵀ∇F(Ĝ), and the effective sample share of the episodes behind it."""
+    def _inner_loss(
+        self, advantages: th.Tensor, episodes: np.ndarray, moment_episodes: np.ndarray
+    ) -> tuple[th.Tensor, float]:
+        """The loss of the first term of (2.6), (∂G_j(θ))ᵀ∇F(Ĝ), and the effective sample share behind it."""
         returns = self.rollout_buffer.episode_returns
-        ratios = trajectory_ratios(self.actor, self.rollout_buffer, np.append(episodes, moment_episodes))
+        ratios = self.scorer.episode_ratios(np.append(episodes, moment_episodes))
         gradient_ratios, moment_ratios = np.split(ratios, [len(episodes)])
         # Moving all returns by a constant moves no optimum, but (w − 1)·R is much less noisy about the mean.
         offsets = returns - returns.mean() if self.baseline else returns
         mean_change = np.mean((moment_ratios - 1) * offsets[moment_episodes])  # Ĝ₀ − G₀(θ̃), (2.5)
-        utility_changes = 2 * self.risk_aversion * mean_change * offsets[episodes]
-        return self._gradient(episodes, gradient_ratios, utility_changes), effective_sample_share(ratios)
+        utility_changes = 2 * self.risk_aversion * mean_change * offsets[episodes]  # (∇F(Ĝ) − ∇F(G(θ̃)))·[R, R²]
+        return self.loss(advantages, episodes, gradient_ratios, utility_changes), effective_sample_share(ratios)
 
     def _draw(self, size: int | None) -> np.ndarray:
         n_episodes = self.rollout_buffer.n_episodes
         return self.rng.integers(n_episodes, size=size or math.ceil(n_episodes / (2 * self.n_inner_steps)))
 
-    @property
-    def _parameters(self) -> list[th.Tensor]:
-        """Those that have a gradient: the policy's own value network has none."""
-        groups = self.policy.optimizer.param_groups
-        return [parameter for group in groups for parameter in group["params"] if parameter.grad is not None]
+    def _gradient(self, loss: th.Tensor) -> Gradient:
+        self.policy.zero_grad()
+        loss.backward()
+        return {weight: weight.grad for weight in self.policy.parameters() if weight.grad is not None}
 
-    def _weights(self) -> list[th.Tensor]:
-        return [parameter.detach().clone() for parameter in self._parameters]
+    @staticmethod
+    def _linear_loss(gradient: Gradient) -> th.Tensor:
+        """gradient·θ, which has that gradient at every θ."""
+        return parameters_to_vector(gradient.values()) @ parameters_to_vector(gradient.keys())
 
-    def _gradient(self, *args: np.ndarray) -> th.Tensor:
-        self._backward(*args)
-        return -th.cat([parameter.grad.flatten() for parameter in self._parameters])  # type: ignore[union-attr]
+    def _weights(self) -> dict[str, th.Tensor]:
+        """A copy, if the next snapshot may need one."""
+        wanted = self.policy.named_parameters() if self.next_snapshot == "random" else []
+        return {name: weight.detach().clone() for name, weight in wanted}
 
-    def _step_along(self, gradient: th.Tensor) -> None:
-        parameters = self._parameters
-        for parameter, part in zip(parameters, gradient.split([p.numel() for p in parameters]), strict=True):
-            parameter.grad = -part.view_as(parameter)
-        self._step()
+
+def effective_sample_share(ratios: np.ndarray) -> float:
+    """Kish's effective sample size over n, lowered where the ratios' mean is off its expectation of 1."""
+    mean = ratios.mean()
+    return float(mean**2 / np.square(ratios).mean() * min(mean, 1 / mean))

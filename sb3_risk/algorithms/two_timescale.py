@@ -7,10 +7,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
 
-from sb3_risk.algorithms.risk_pg import RiskAverseAlgorithm
+from sb3_risk.algorithms.policy_gradient import RiskAverseAlgorithm
+from sb3_risk.learning.settings import default_estimate_rate
 from sb3_risk.measures import RiskMeasure, Sharpe, Variance
 from sb3_risk.rollouts.env_setup import AnyEnv
 from sb3_risk_envs.checks import check_number
@@ -19,28 +21,36 @@ from sb3_risk_envs.checks import check_number
 class TwoTimescaleAlgorithm(RiskAverseAlgorithm):
     """`estimates` holds the running values by their names in the paper. They start from the first batch.
 
-    :param estimate_rate: the fast step size. The learning rate's schedule does not touch it.
+    :param estimate_rate: the fast step size, which no schedule touches. By default 0.5, or less on a tiny batch.
     """
 
     def __init__(
-        self, policy: str | type[BasePolicy], env: AnyEnv | None, *, estimate_rate: float = 0.5, **kwargs: Any
+        self, policy: str | type[BasePolicy], env: AnyEnv | None, *, estimate_rate: float | None = None, **kwargs: Any
     ) -> None:
         self.estimate_rate = estimate_rate
         self.estimates: dict[str, float] = {}
         super().__init__(policy, env, **kwargs)
 
     def _check_settings(self) -> None:
-        check_number("estimate_rate", self.estimate_rate, above=0, at_most=1)
+        if self.estimate_rate is not None:
+            check_number("estimate_rate", self.estimate_rate, above=0, at_most=1)
         super()._check_settings()
 
-    def _least_episodes(self) -> int:
-        return 1
+    @property
+    def _compares_episodes(self) -> bool:
+        return False
 
-    def _track(self, name: str, target: float) -> float:
-        old = self.estimates.get(name, target)
-        self.estimates[name] = float(old + self.estimate_rate * (target - old))
+    def _track(self, name: str, samples: np.ndarray) -> np.ndarray:
+        """Move an estimate towards the mean of `samples`. Returns, for each episode, where the others alone move it.
+
+        An estimate that held the very episode that it weighs would bias the step, and can cancel the risk aversion.
+        """
+        rate, mean = self.estimate_rate or default_estimate_rate(len(samples)), samples.mean()
+        old = self.estimates.get(name, mean)
+        self.estimates[name] = float(old + rate * (mean - old))
         self.logger.record(f"train/{name}", self.estimates[name])
-        return self.estimates[name]
+        others = mean + (mean - samples) / (len(samples) - 1) if len(samples) > 1 else np.array([old])
+        return old + rate * (others - old)
 
 
 @dataclass(frozen=True)
@@ -103,10 +113,11 @@ class TamarPG(TwoTimescaleAlgorithm):
             # Until some variance has been seen the ratio has no gradient.
             return (r - mean * by_variance / (2 * variance)) / math.sqrt(variance) if variance > 0 else 0 * r
 
-        self._reinforce(self._centred(utility, mean))
+        loss = self.loss(self._advantages(self._centred(utility, mean)))
+        self._descend(loss)
         # (R − J)² has the same mean as R² − J² once J is right, with far less noise, and is never negative.
-        self._track("V", ((returns - mean) ** 2 if self.baseline else returns**2 - mean**2).mean())
-        self._track("J", returns.mean())
+        self._track("V", (returns - mean) ** 2 if self.baseline else returns**2 - mean**2)
+        self._track("J", returns)
 
 
 class SCPG(TwoTimescaleAlgorithm):
@@ -117,9 +128,11 @@ class SCPG(TwoTimescaleAlgorithm):
 
     def train(self) -> None:
         returns, aversion = self.rollout_buffer.episode_returns, self.risk_aversion
-        y0 = self._track("y0", returns.mean())
-        self._track("y1", (returns**2).mean())
-        self._reinforce(self._centred(lambda r: (1 + 2 * aversion * y0) * r - aversion * r**2, y0))
+        y0 = self._track("y0", returns)
+        self._track("y1", returns**2)
+        utilities = self._centred(lambda r: (1 + 2 * aversion * y0) * r - aversion * r**2, y0)
+        loss = self.loss(self._advantages(utilities))
+        self._descend(loss)
 
 
 class MVP(TwoTimescaleAlgorithm):
@@ -134,5 +147,7 @@ class MVP(TwoTimescaleAlgorithm):
 
     def train(self) -> None:
         lead = 1 / (2 * self.risk_aversion)
-        y = self._track("y", self.rollout_buffer.episode_returns.mean() + lead)
-        self._reinforce(self._centred(lambda r: 2 * y * r - r**2, y - lead))
+        y = self._track("y", self.rollout_buffer.episode_returns + lead)
+        utilities = self._centred(lambda r: 2 * y * r - r**2, y - lead)
+        loss = self.loss(self._advantages(utilities))
+        self._descend(loss)

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,13 +12,14 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage, unwrap_vec_normalize
 
-from sb3_risk.algorithms.collecting import EpisodeCollector
-from sb3_risk.evaluation.players import ModelPlayer, Player
+from sb3_risk.algorithms.episodic import EpisodicAlgorithm
+from sb3_risk.evaluation.players import FunctionPlayer, ModelPlayer
 from sb3_risk.evaluation.report import RiskReport
-from sb3_risk.rollouts.batched_env import array_dynamics
+from sb3_risk.hardware import threads_for
+from sb3_risk.learning.passes import rows_at_once
+from sb3_risk.rollouts.adapters import IDLE, Act, Adapter, ArrayAdapter, Choice, Step, VecEnvAdapter, View, adapt
 from sb3_risk.rollouts.env_setup import AnyEnv, as_vec_env, check_real_rewards, share_an_env
-from sb3_risk.rollouts.play import Step, can_rest_lanes, check_finite, play_arrays, play_vec_env
-from sb3_risk.threads import threads_for
+from sb3_risk.rollouts.rows import check_finite
 from sb3_risk_envs.checks import check_count, check_number
 from sb3_risk_envs.dynamics import MAX_HORIZON
 
@@ -48,59 +50,82 @@ def evaluate_risk(
     :param name: the report's label in tables and plots
     """
     check_count("n_episodes", n_episodes, at_most=MAX_EPISODES)
-    gamma = (model.gamma if isinstance(model, EpisodeCollector) else 1.0) if gamma is None else gamma
+    gamma = (model.gamma if isinstance(model, EpisodicAlgorithm) else 1.0) if gamma is None else gamma
     check_number("gamma", gamma, at_least=0, at_most=1)
     vec_env, rng = as_vec_env(env, monitor_wrapper=False), np.random.default_rng(seed)
     check_real_rewards(vec_env)
     if hasattr(model, "predict"):
-        player: Player = ModelPlayer(model, vec_env, deterministic, rng)
+        player: ModelPlayer | FunctionPlayer = ModelPlayer(model, vec_env, deterministic, rng)
     elif callable(model) and getattr(model, "__name__", None) != "predict":
         # SB3 puts an image's channels first for its own networks. A function expects what the env gives.
         vec_env = vec_env.venv if isinstance(vec_env, VecTransposeImage) and vec_env is not env else vec_env
-        player = Player(model, vec_env, batched)
+        player = FunctionPlayer(model, vec_env, batched)
     else:
         raise TypeError(f"Pass a model itself, or a function from an observation to an action, not {model!r}")
     policy = getattr(model, "policy", model)
 
-    # The spare last slot takes the steps of idle lanes.
-    returns, sums, squares, lengths = np.zeros((4, n_episodes + 1))
+    if caveat := getattr(model, "caveat", None):
+        warnings.warn(caveat, stacklevel=2)
+
+    def act(view: View) -> Choice:
+        check_finite("observation", view.observations)
+        return player(view)
+
+    # A recurrent state cannot follow lanes that are dropped.
+    adapter = (VecEnvAdapter if player.recurrent else adapt)(vec_env, gamma, max_episode_steps)
+    returns, lengths, rewards = np.zeros(n_episodes), np.zeros(n_episodes, int), _Moments()
     with _own_random_streams(rng), threads_for(policy if isinstance(policy, th.nn.Module) else None):
-        for first, step in _steps(player, vec_env, n_episodes, rng, max_episode_steps):
-            episodes = step.episodes + first
-            returns[episodes] += step.rewards if gamma == 1 else step.rewards * gamma ** lengths[episodes]
-            sums[episodes] += step.rewards
-            squares[episodes] += step.rewards**2
-            lengths[episodes] += 1
-    check_finite("reward", returns[:-1])
+        for first, step in _steps(act, adapter, model, n_episodes, rng):
+            counted = step.episodes != IDLE
+            rewards.add(step.rewards[counted])
+            if len(ended := np.flatnonzero(step.dones & counted)):
+                episodes = first + step.episodes[ended]
+                returns[episodes], lengths[episodes] = step.returns[ended], step.view.elapsed[ended] + 1
+    check_finite("reward", returns)
     if isinstance(env, str):
         vec_env.close()
-    reward_mean = sums[:-1].sum() / lengths[:-1].sum()
     return RiskReport(
-        returns[:-1],
+        returns,
         name=name or getattr(model, "__name__", type(model).__name__),
         deterministic=deterministic if hasattr(model, "predict") else None,
         gamma=gamma,
-        lengths=lengths[:-1].astype(int),
-        reward_moments=(reward_mean, squares[:-1].sum() / lengths[:-1].sum() - reward_mean**2),
+        lengths=lengths,
+        reward_moments=rewards.mean_and_variance(),
+        notes=(caveat,) if caveat else (),
     )
 
 
+class _Moments:
+    """Sums are taken from the first value, so that a large offset costs no digits."""
+
+    def __init__(self) -> None:
+        self._origin, self._count, self._sum, self._squares = 0.0, 0, 0.0, 0.0
+
+    def add(self, values: np.ndarray) -> None:
+        self._origin = self._origin if self._count or not len(values) else values[0]
+        offsets = values - self._origin
+        self._count, self._sum = self._count + len(values), self._sum + offsets.sum()
+        self._squares += np.square(offsets).sum()
+
+    def mean_and_variance(self) -> tuple[float, float]:
+        mean = self._sum / self._count
+        return float(self._origin + mean), float(self._squares / self._count - mean**2)
+
+
 def _steps(
-    player: Player, env: VecEnv, n_episodes: int, rng: np.random.Generator, max_episode_steps: int
+    act: Act, adapter: Adapter, model: Any, n_episodes: int, rng: np.random.Generator
 ) -> Iterator[tuple[int, Step]]:
     """Each step, with the number that its episodes are counted from."""
-    dynamics = array_dynamics(env)
-    if dynamics and not player.recurrent:
+    if isinstance(adapter, ArrayAdapter):
         # Apart from the policy's stream, so that policies under one seed meet the same luck.
-        env_rng = rng.spawn(1)[0]
-        for first in range(0, n_episodes, LANES):
-            for step in play_arrays(dynamics, player, min(LANES, n_episodes - first), env_rng):
+        luck, n_lanes = rng.spawn(1)[0], min(LANES, rows_at_once(adapter.dynamics.observation_space))
+        for first in range(0, n_episodes, n_lanes):
+            for step in adapter.play(act, min(n_lanes, n_episodes - first), luck):
                 yield first, step
         return
-    with _borrowed(env, player.model):
-        env.seed(int(rng.integers(2**31)))
-        for step in play_vec_env(env, player, env.reset(), n_episodes, max_episode_steps, can_rest_lanes(env)):
-            player.episode_starts = step.dones
+    with _borrowed(adapter.env, model):
+        adapter.env.seed(int(rng.integers(2**31)))
+        for step in adapter.play(act, n_episodes):
             yield 0, step
 
 
@@ -123,27 +148,26 @@ def _own_random_streams(rng: np.random.Generator) -> Iterator[None]:
 def _borrowed(env: VecEnv, model: Any) -> Iterator[None]:
     """Hold the env's normalisation at the model's and, if the model trains on it, put its random streams back."""
     shared = getattr(model, "env", None) is not None and share_an_env(env, model.env)
-    if shared and getattr(model, "collecting", False):
-        raise ValueError("The model is in the middle of an episode on this env. Evaluate on an env of its own.")
+    if shared and isinstance(training := getattr(getattr(model, "collector", None), "adapter", None), VecEnvAdapter):
+        if training.playing:
+            raise ValueError("The model is in the middle of an episode on this env. Evaluate on an env of its own.")
+        training.start = None
     streams = copy.deepcopy(env.get_attr("np_random")) if shared else []
     pending_seeds = list(env.unwrapped._seeds)
-    normalizer = unwrap_vec_normalize(env)
-    settings = dict(vars(normalizer)) if normalizer else {}
-    if normalizer is not None:
-        normalizer.training = False
-        trained = model.get_vec_normalize_env() if isinstance(model, BaseAlgorithm) else None
-        if trained is not None and trained.norm_obs:
-            normalizer.obs_rms = trained.obs_rms
+    normalizer, settings = unwrap_vec_normalize(env), {"training": False}
+    if isinstance(model, BaseAlgorithm) and (trained := model.get_vec_normalize_env()) and trained.norm_obs:
+        settings |= {name: getattr(trained, name) for name in ("norm_obs", "norm_obs_keys", "obs_rms", "clip_obs")}
+    held = {name: vars(normalizer).get(name) for name in settings} if normalizer else {}
+    if normalizer:
+        vars(normalizer).update(settings)
     try:
         yield
     finally:
-        if shared and isinstance(model, EpisodeCollector):
-            model._last_obs = None
-        elif shared:
+        if shared and not isinstance(model, EpisodicAlgorithm):
             # Its next rollout would otherwise continue from an observation that is long gone.
             model._last_obs, model._last_episode_starts = model.env.reset(), np.ones(env.num_envs, bool)
-        if normalizer is not None:
-            vars(normalizer).update({name: settings[name] for name in ("training", "obs_rms") if name in settings})
+        if normalizer:
+            vars(normalizer).update(held)
         env.unwrapped._seeds = pending_seeds
         for lane, stream in enumerate(streams):
             env.set_attr("np_random", stream, lane)

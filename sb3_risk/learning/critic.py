@@ -1,6 +1,5 @@
 """The critic of u(R): what utility an episode can expect from where it stands."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,8 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import FlattenExtractor, create_mlp
 from torch import nn
 
-from sb3_risk import optimizers
-from sb3_risk.passes import Passes, Steps
-from sb3_risk.perceptron import make_layers
-from sb3_risk.policies import Standardize, StandardizingExtractor
-from sb3_risk.rollouts.buffer import EpisodeBuffer, chunks
+from sb3_risk.policies import Standardize, StandardizingExtractor, hold_still
+from sb3_risk.rollouts.rows import Rows
 
 
 class Critic(nn.Module):
@@ -35,30 +31,24 @@ class Critic(nn.Module):
         self.layers = nn.Sequential(*create_mlp(policy.features_dim + 2, 1, widths, policy.activation_fn))
         for layer in self.layers:
             policy.init_weights(layer, gain=0.1 if layer is self.layers[-1] else np.sqrt(2))
-        self.to(policy.device).eval()
+        hold_still(self.to(policy.device))
         self.optimizer = th.optim.Adam(self.parameters(), fused=True)
 
-    def take_batch(self, buffer: EpisodeBuffer) -> np.ndarray:
-        """Get ready to fit this batch, and return the value of each of its steps."""
-        layers, inputs_of = make_layers(list(self.layers)), partial(self._inputs, buffer)
-        self._passes = Passes(layers, self.features_extractor, inputs_of, buffer.pos)
-        with th.no_grad():
-            return np.concatenate([self._passes.forward(chunk)[0][:, 0] for chunk in chunks(buffer.pos)])
-
-    def fit(self, targets: np.ndarray, minibatches: list[np.ndarray], weight: float) -> None:
-        """Least squares on the batch last taken."""
-        for steps in minibatches:
-            values, backward = self._passes.forward(steps)
-            optimizers.zero_grad(self.optimizer)
-            backward((values - targets[steps][:, None]) * (2 * weight / len(steps)))
-            optimizers.step(self.optimizer)
-
-    def _inputs(self, buffer: EpisodeBuffer, steps: Steps) -> th.Tensor:
-        observations = buffer.tensors(buffer.observations, steps)
+    def forward(self, observations: Rows, progress: th.Tensor) -> tuple[th.Tensor]:
         features = self.features_extractor(preprocess_obs(observations, self.observation_space, self.normalize_images))
-        return th.cat([features, self.progress(progress_of(buffer, steps))], dim=1)
+        return (self.layers(th.cat([features, self.progress(progress)], dim=1)).flatten(),)
 
 
-def progress_of(buffer: EpisodeBuffer, steps: Steps) -> th.Tensor:
-    columns = [buffer.return_so_far[steps], buffer.elapsed[steps]]
-    return th.from_numpy(np.stack(columns, axis=1, dtype=np.float32)).to(buffer.device)
+def progress_of(steps: Any) -> np.ndarray:
+    """The critic's second input, for a buffer or a `View`."""
+    return np.stack([steps.return_so_far, steps.elapsed], axis=1, dtype=np.float32)
+
+
+def descend(optimizer: th.optim.Optimizer, loss: th.Tensor, max_grad_norm: float | None = None) -> None:
+    """One step of `optimizer` down the gradient of `loss`."""
+    optimizer.zero_grad()
+    loss.backward()
+    if max_grad_norm is not None:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        nn.utils.clip_grad_norm_(parameters, max_grad_norm)
+    optimizer.step()

@@ -12,9 +12,11 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
+from sb3_risk.rollouts.progress import Progress
 from sb3_risk_envs import ArrayEnv, ArrayVectorEnv, Dynamics
 from sb3_risk_envs.checks import check_count
 from sb3_risk_envs.dynamics import checked_actions
+from sb3_risk_envs.lanes import Lanes
 
 MAX_LANES = 1_000_000
 
@@ -36,26 +38,26 @@ class BatchedVecEnv(VecEnv):
         return [seed] * self.num_envs
 
     def reset(self) -> np.ndarray:
-        self.state = self.dynamics.start(self.num_envs, self.np_random)
-        self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
-        return self.dynamics.observe(self.state)
+        self._lanes, self._progress = Lanes(self.dynamics, self.num_envs, self.np_random), Progress(self.num_envs)
+        return self._lanes.observe()
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = checked_actions(actions, self.action_space, self.num_envs)
 
     def step_wait(self) -> VecEnvStepReturn:
-        rewards, dones = self.dynamics.step(self.state, self._actions, self.np_random)
-        self._returns += rewards
-        self._lengths += 1
-        observations = self.dynamics.observe(self.state)
+        lanes, progress = self._lanes, self._progress
+        lanes.rng = self.np_random
+        rewards, dones = lanes.step(self._actions)
+        progress.advance(rewards)
+        observations = lanes.observe()
         infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         if dones.any():
-            elapsed = time.time() - self._start_time
+            seconds = time.time() - self._start_time
             for lane in np.flatnonzero(dones):
-                infos[lane] = final_info(observations[lane], self._returns[lane], self._lengths[lane], elapsed)
-            self._returns[dones], self._lengths[dones] = 0, 0
-            self.dynamics.restart(self.state, dones, self.np_random)
-            observations = self.dynamics.observe(self.state)
+                infos[lane] = final_info(observations[lane], progress.returns[lane], progress.elapsed[lane], seconds)
+            progress.restart(dones)
+            lanes.restart(dones)
+            observations = lanes.observe()
         return observations, rewards, dones, infos
 
     def close(self) -> None:
@@ -71,6 +73,8 @@ class BatchedVecEnv(VecEnv):
         setattr(self, attr_name, value)
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        if method_name == "action_masks":
+            return list(self._lanes.action_masks()[list(self._get_indices(indices))])
         raise AttributeError(f"Cannot call {method_name}: the lanes of a batched env are array rows, not objects")
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
@@ -108,7 +112,7 @@ def array_dynamics(env: object) -> Dynamics | None:
     return None
 
 
-def final_info(observation: np.ndarray, total: float, length: int, elapsed: float) -> dict[str, Any]:
+def final_info(observation: np.ndarray, total: float, length: float, seconds: float) -> dict[str, Any]:
     """The `info` that SB3 expects on an episode's last step."""
-    episode = {"r": float(total), "l": int(length), "t": elapsed}
+    episode = {"r": float(total), "l": int(length), "t": seconds}
     return {"terminal_observation": observation, "TimeLimit.truncated": False, "episode": episode}

@@ -1,60 +1,85 @@
 """A rollout buffer that holds whole episodes."""
 
+import math
+
 import numpy as np
-import torch as th
+import psutil
+from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 
-from sb3_risk.rollouts.play import IDLE, Rows, Step, check_finite, select
+from sb3_risk.rollouts.adapters import IDLE, Step
+from sb3_risk.rollouts.rows import Rows, arrays_of, check_finite, each_array, select
+
+# What a step costs besides its observation, here and in the advantages.
+STEP_BYTES = 150
 
 
 class EpisodeBuffer(RolloutBuffer):
     """After `finish`, per-step arrays hold episode 0's steps in order, then episode 1's, and so on.
 
     Besides SB3's `observations`, `actions`, `rewards`, `log_probs` and `advantages`, there are per step
-    `action_masks`, `episode_of_step`, `elapsed` and `return_so_far`, and per episode `episode_returns` (discounted
-    by `gamma`, in float64), `episode_lengths`, `first_steps` and `last_steps`.
+    `action_masks`, `elapsed` and `return_so_far`, and per episode `episode_returns` (discounted by `gamma`, in
+    float64), `episode_lengths`, `first_steps` and `last_steps`.
     """
 
     def reset(self) -> None:
+        self.observations: Rows = None
         self._parts: list[tuple] = []
         #: (first episode, count) of each round that was played again, with the same luck, as the next round.
         self.twin_rounds: list[tuple[int, int]] = []
-        self.pos, self.full, self.n_episodes = 0, False, 0
+        self.pos, self.full, self.n_episodes, self._capacity, self.round_start = 0, False, 0, 0, 0
 
     def add_step(self, step: Step) -> None:
         """Store a step of the round in play, whose episodes are numbered from 0."""
-        part: tuple = (step.episodes, step.observations, *step.choice, step.rewards)
-        if len(step.episodes) > 1 and step.episodes.min() == IDLE:
-            part = tuple(None if rows is None else select(rows, step.episodes != IDLE) for rows in part)
-        elif step.episodes[0] == IDLE:
-            return
-        self._parts.append((part[0] + self.n_episodes if self.n_episodes else part[0], *part[1:]))
-        self.pos += len(part[0])
+        observations, episodes, n_lanes = step.view.observations, step.episodes, len(step.episodes)
+        part: tuple = (*step.choice, *step.view[1:], step.rewards, step.returns)
+        if (episodes.min() if n_lanes > 1 else episodes[0]) == IDLE:
+            observations, episodes, dones, part = select((observations, episodes, step.dones, part), episodes != IDLE)
+        else:
+            dones = step.dones
+        self._parts.append((episodes + self.round_start if self.round_start else episodes, *part))
+        self.n_episodes += int(np.count_nonzero(dones))
+        start, self.pos = self.pos, self.pos + len(episodes)
+        if self.pos > self._capacity or self.observations is None:
+            self._grow(observations)
+        if isinstance(observations, dict):
+            for key, values in observations.items():
+                self.observations[key][start : self.pos] = values
+        else:
+            self.observations[start : self.pos] = observations
 
     def end_round(self, n_episodes: int) -> None:
-        self.n_episodes += n_episodes
+        self.round_start += n_episodes
+
+    def _grow(self, example: Rows) -> None:
+        """Observations can be nearly all of a batch, so they are stored once, in arrays that grow in place."""
+        if self.observations is None:
+            self.observations = each_array(lambda values: np.empty((0, *values.shape[1:]), values.dtype), example)
+        capacity = self.pos + self.pos // 4 + 64
+        if not fits_in_memory(capacity - self._capacity, self.observation_space, at_least=2**26):
+            raise ValueError(too_large(self.pos, self.observation_space))
+        self._capacity = capacity
+        for values in arrays_of(self.observations):
+            values.resize((capacity, *values.shape[1:]), refcheck=False)
 
     def finish(self) -> None:
-        """Put the steps in episode order, check them, and sum the returns."""
-        episodes, *columns = (_concatenate(parts) for parts in zip(*self._parts, strict=True))
+        """Put the steps in episode order, and check them."""
+        episodes, *columns = (
+            None if part[0] is None else np.concatenate(part) for part in zip(*self._parts, strict=True)
+        )
         self._parts = []
         # NumPy sorts 16-bit integers by radix, in linear time.
-        order = np.argsort(episodes.astype(np.min_scalar_type(self.n_episodes)), kind="stable")
-        self.observations, self.actions, self.log_probs, self.action_masks, self.rewards = (
-            _take(rows, order) for rows in columns
+        order = np.argsort(episodes.astype(np.min_scalar_type(self.round_start)), kind="stable")  # type: ignore[union-attr]
+        self.observations = each_array(lambda values: _reordered(values, order), self.observations)
+        self.actions, self.log_probs, self.action_masks, self.elapsed, self.return_so_far, self.rewards, returns = (
+            select(tuple(columns), order)
         )
         check_finite("observation", self.observations)
         check_finite("reward", self.rewards)
-
-        self.episode_of_step = episodes[order]
-        self.episode_lengths = np.bincount(episodes)
-        self.last_steps = self.episode_lengths.cumsum() - 1
-        self.first_steps = self.last_steps - self.episode_lengths + 1
-        self.elapsed = np.arange(self.pos) - self.per_step(self.first_steps)
-        discounted = self.rewards if self.gamma == 1 else self.rewards * self.gamma**self.elapsed
-        self.episode_returns = self.episode_sums(discounted)
-        before = np.append(0, discounted[:-1]).cumsum()
-        self.return_so_far = before - self.per_step(before[self.first_steps])
+        self.first_steps = np.flatnonzero(self.elapsed == 0)
+        self.episode_lengths = np.diff(self.first_steps, append=self.pos)
+        self.last_steps = self.first_steps + self.episode_lengths - 1
+        self.episode_returns = returns[self.last_steps]
         # Twins of unequal length have lost step with each other's luck.
         self.twin_rounds = [
             (first, count)
@@ -82,56 +107,36 @@ class EpisodeBuffer(RolloutBuffer):
         lengths = self.episode_lengths[episodes]
         return np.arange(lengths.sum()) + (self.last_steps[episodes] + 1 - lengths.cumsum()).repeat(lengths)
 
-    def generalized_advantages(self, utilities: np.ndarray, values: np.ndarray, gae_lambda: float) -> np.ndarray:
-        """GAE (Schulman et al. 2016) for the game that pays each episode's utility on its last step."""
-        following = np.append(values[1:], values[:1])
-        following[self.last_steps] = utilities
-        advantages = following - values
-        # A_t = δ_t + λ·A_{t+1}, solved by doubling the reach on each pass.
-        decay = np.full_like(advantages, gae_lambda)
-        decay[self.last_steps] = 0
-        reach = 1
-        while decay.max() > 1e-7:
-            advantages[:-reach] += decay[:-reach] * advantages[reach:]
-            decay[:-reach] *= decay[reach:]
-            reach *= 2
-        return advantages
-
-    def less_shared_luck(self, advantages: np.ndarray) -> np.ndarray:
-        """Take out of each step's advantage what its twin's predicts.
-
-        A twin's actions are independent of this step's, so it is a valid baseline. Unlike a critic it knows what the
-        market is about to do, which is most of the noise once actions vary little.
-        """
-        advantages = advantages.copy()
-        for first, count in self.twin_rounds:
-            twins = advantages[self.first_steps[first] : self.last_steps[first + 2 * count - 1] + 1].reshape(2, -1)
-            twins -= 2 * (twins[0] * twins[1]).sum() / (np.square(twins).sum() or 1) * twins[::-1]
-        return advantages
-
-    def tensors(self, rows: Rows, steps: np.ndarray | slice) -> Rows:
-        if isinstance(rows, dict):
-            return {key: self.tensors(values, steps) for key, values in rows.items()}
-        return None if rows is None else th.from_numpy(_take(rows, steps)).to(self.device)
-
-    def minibatches(self, batch_size: int, rng: np.random.Generator) -> list[np.ndarray]:
-        """One shuffled epoch. The last minibatch is filled up from the first, since a few stray steps are all noise."""
+    def minibatches(self, batch_size: int, n_epochs: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """Shuffled epochs. Each last minibatch is filled up from the first, since a few stray steps are all noise."""
         size = min(batch_size, self.pos)
-        return list(np.resize(rng.permutation(self.pos), (-(-self.pos // size), size)))
+        shape = math.ceil(self.pos / size), size
+        return [steps for _ in range(n_epochs) for steps in np.resize(rng.permutation(self.pos), shape)]
 
 
-def chunks(n_steps: int, size: int = 2048) -> list[slice]:
-    """A pass through a network in chunks stays in cache and bounds its memory."""
-    return [slice(start, start + size) for start in range(0, n_steps, size)]
+def step_bytes(space: spaces.Space) -> int:
+    parts = space.values() if isinstance(space, spaces.Dict) else [space]
+    return STEP_BYTES + sum(math.prod(part.shape or ()) * np.dtype(part.dtype).itemsize for part in parts)
 
 
-def _concatenate(parts: tuple[Rows, ...]) -> Rows:
-    if isinstance(parts[0], dict):
-        return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-    return None if parts[0] is None else np.concatenate(parts)
+def fits_in_memory(n_steps: float, space: spaces.Space, at_least: int = 0) -> bool:
+    """Whether there is room for this many more steps, twice over. Below `at_least` bytes the system is not asked."""
+    needed = 2 * n_steps * step_bytes(space)
+    return needed < at_least or needed < psutil.virtual_memory().available
 
 
-def _take(rows: Rows, steps: np.ndarray | slice) -> Rows:
-    if isinstance(rows, np.ndarray) and isinstance(steps, np.ndarray):
-        return rows.take(steps, axis=0)  # several times faster than indexing, for short rows
-    return None if rows is None else select(rows, steps)
+def too_large(n_steps: float, space: spaces.Space) -> str:
+    return (
+        f"A batch of {n_steps:,.0f} steps takes {n_steps * step_bytes(space) / 1e9:.1f} GB, and memory has too little "
+        "room for that. Use fewer envs, a lower n_episodes or n_steps, or shorter episodes."
+    )
+
+
+def _reordered(values: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """A large array is reordered in place, a slab of columns at a time."""
+    if values.nbytes < 2**24:
+        return values.take(order, axis=0)
+    values.resize((len(order), *values.shape[1:]), refcheck=False)
+    for slab in np.array_split(values.reshape(len(order), -1), 8, axis=1):
+        slab[:] = slab[order]
+    return values

@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_risk.rollouts.env_setup import reward_normalizer
+from sb3_risk.rollouts.progress import Progress
 from sb3_risk_envs.checks import check_number
 
 Rows = np.ndarray | dict[str, np.ndarray]
@@ -23,7 +24,7 @@ Rows = np.ndarray | dict[str, np.ndarray]
 Route = tuple[str | int, ...]
 
 
-class _Progress:
+class _Progress(Progress):
     """Tracks each lane's episode and adds [elapsed steps, return so far] to its observation.
 
     A vector grows by two, and so does anything that flattens to one, such as a `Discrete` or a `Tuple`. A dict gains
@@ -35,8 +36,8 @@ class _Progress:
         check_number("return_scale", return_scale, above=0)
         if not space.is_np_flattenable:
             raise ValueError(f"A policy cannot take {space}, which has no fixed size. Pad it to a Box in a wrapper.")
-        self._inner, self._gamma, self._return_scale = space, gamma, return_scale
-        self.elapsed, self.returns = np.zeros(n_lanes), np.zeros(n_lanes)
+        super().__init__(n_lanes, gamma)
+        self._inner, self._return_scale = space, return_scale
         largest = float(np.finfo(np.float32).max)
         extra = spaces.Box(np.array([0, -largest], np.float32), largest)
         if isinstance(space, spaces.Dict) or _holds_a_grid(space):
@@ -47,13 +48,6 @@ class _Progress:
             self.space: spaces.Space = spaces.Dict({**shown, "progress": extra})
         else:
             self.space = _flat_space(spaces.Tuple([space, extra]))
-
-    def advance(self, rewards: Any) -> None:
-        self.returns += self._gamma**self.elapsed * rewards
-        self.elapsed += 1
-
-    def restart(self, lanes: Any) -> None:
-        self.elapsed[lanes], self.returns[lanes] = 0, 0
 
     def observe(self, observation: Any, lane: int) -> Rows:
         extra = self._extra([lane])[0]
@@ -136,7 +130,7 @@ class ObserveProgress(gym.Wrapper, gym.utils.RecordConstructorArgs):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         observation, info = self.env.reset(seed=seed, options=options)
-        self._progress.restart(0)
+        self._progress.restart(True)
         return self._progress.observe(observation, 0), info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
@@ -153,7 +147,7 @@ class VecObserveProgress(VecEnvWrapper):
         super().__init__(venv, observation_space=self._progress.space)
 
     def reset(self) -> Rows:
-        self._progress.restart(slice(None))
+        self._progress.restart(True)
         return self._progress.observe_batch(self.venv.reset())
 
     def step_wait(self) -> VecEnvStepReturn:
@@ -163,5 +157,5 @@ class VecObserveProgress(VecEnvWrapper):
         for lane in np.flatnonzero(dones).tolist():
             if "terminal_observation" in infos[lane]:
                 infos[lane]["terminal_observation"] = self._progress.observe(infos[lane]["terminal_observation"], lane)
-            self._progress.restart(lane)
+        self._progress.restart(dones)
         return self._progress.observe_batch(observations), rewards, dones, infos

@@ -16,14 +16,14 @@ from stable_baselines3.common.vec_env import VecEnv
 
 import sb3_risk
 from sb3_risk import RiskEvalCallback
-from sb3_risk.saving import SafeSaving
+from sb3_risk.algorithms.base import RiskAlgorithm
 from sb3_risk.zoo.manager import VOCABULARY, RiskExperimentManager
 from sb3_risk.zoo.tuning import RiskTrialCallback, register_search_space
 
 ALGORITHMS: dict[str, Any] = {
     name.lower(): value
     for name, value in vars(sb3_risk).items()
-    if isinstance(value, type) and issubclass(value, SafeSaving)
+    if isinstance(value, type) and issubclass(value, RiskAlgorithm)
 }
 DEFAULTS = {
     "train": ["--algo", "riskppo", "--eval-episodes", "1000", "--eval-freq", "100000"],

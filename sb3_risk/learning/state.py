@@ -1,14 +1,33 @@
-"""Named moving averages."""
+"""What a part of the trainer remembers from batch to batch."""
 
+import copy
 import math
+from typing import Any, ClassVar
 
 import numpy as np
 
 SLOW_RATE = 0.05
 
 
+class Stateful:
+    """The attributes named in `saved` are JSON values, and go into the model's file."""
+
+    saved: ClassVar[tuple[str, ...]]
+
+    def state_dict(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in self.saved}
+        return {
+            name: value.tolist() if isinstance(value, np.ndarray) else copy.deepcopy(value)
+            for name, value in values.items()
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in self.saved:
+            setattr(self, name, Averages(state[name]) if name == "averages" else copy.deepcopy(state[name]))
+
+
 class Averages(dict[str, list[float]]):
-    """A dict of [mean, count] pairs, so that it is saved as JSON. Each starts as a plain mean."""
+    """Named moving averages, as [mean, count] pairs. Each starts as a plain mean."""
 
     def mean(self, name: str, value: float, rate: float) -> float:
         """Take `value` in, and return the average."""

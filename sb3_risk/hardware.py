@@ -1,8 +1,10 @@
-"""How the cores are used."""
+"""How the cores and the compiler are used."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache, wraps
+from typing import Any
 
 import joblib
 import torch as th
@@ -40,15 +42,22 @@ def threads_for(network: nn.Module | None) -> Iterator[Executor | None]:
         th.set_num_threads(allowed)
 
 
-@contextmanager
-def alongside(job: Callable[[], None], helper: Executor | None) -> Iterator[None]:
-    """Run `job` on the helper thread during the block, or before the block if there is no helper."""
-    if helper is None:
-        job()
-        yield
-        return
-    future = helper.submit(job)
+def compilable(loss: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks an algorithm's loss, which goes through `torch.compile` if the algorithm has `compile=True`."""
+    compiled = cache(lambda: th.compile(loss))
+
+    @wraps(loss)
+    def method(model: Any, *args: Any) -> Any:
+        return (compiled() if model.compile else loss)(model, *args)
+
+    return method
+
+
+def check_compiler(device: th.device) -> None:
     try:
-        yield
-    finally:
-        future.result()
+        th.compile(lambda values: values + 1)(th.ones(2, device=device))
+    except Exception as error:
+        raise RuntimeError(
+            "compile=True needs a compiler that torch.compile can use: for the CPU, a C++ compiler such as g++. "
+            f"Install one, or leave compile off. Torch said: {str(error).strip().splitlines()[0]}"
+        ) from error

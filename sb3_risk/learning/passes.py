@@ -1,0 +1,75 @@
+"""Passes of a batch's steps through a network, with repeated rows passed once and memory bounded."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from torch.utils.checkpoint import checkpoint
+
+from sb3_risk.rollouts.rows import Rows, arrays_of, as_tensors, select
+
+Steps = np.ndarray | slice
+ALL = slice(None)
+
+MOST_NUMBERS = 2**21
+MOST_ROWS = 2**15
+PROBE_ROWS = 1024
+
+
+def rows_at_once(space: spaces.Space) -> int:
+    """How many observations go through a network together. As its input, an image or a one-hot row is far larger."""
+    return int(np.clip(MOST_NUMBERS // spaces.flatdim(space), 1, MOST_ROWS))
+
+
+class Inputs(NamedTuple):
+    """A network's arguments for some steps, in chunks. `places` says which row is each step's, if rows are shared."""
+
+    chunks: list[tuple[Rows, ...]]
+    places: th.Tensor | None
+
+    def through(self, network: Callable[..., tuple[th.Tensor, ...]]) -> tuple[th.Tensor, ...]:
+        """The outputs of `network`, each with one value per step."""
+        if len(self.chunks) == 1:
+            outputs = network(*self.chunks[0])
+        else:
+            # Each chunk's activations are dropped, and worked out again when the gradient needs them.
+            parts = [checkpoint(network, *chunk, use_reentrant=False) for chunk in self.chunks]
+            outputs = tuple(map(th.cat, zip(*parts, strict=True)))
+        return outputs if self.places is None else tuple(output.index_select(0, self.places) for output in outputs)
+
+
+class Table:
+    """Columns with a row per step. Where rows repeat, as on a lattice or a grid, only distinct ones are passed."""
+
+    def __init__(self, columns: tuple[Rows, ...], space: spaces.Space, device: th.device) -> None:
+        self._columns, self._chunk_size, self._device = columns, rows_at_once(space), device
+        self._places: np.ndarray | None = None
+        probe = arrays_of(select(columns, slice(PROBE_ROWS)))
+        narrow = sum(values.nbytes for values in probe) <= 1024 * len(probe[0])
+        if narrow and 2 * len(np.unique(_hashes(probe))) <= len(probe[0]):
+            keys, self._places = np.unique(_hashes(arrays_of(columns)), return_inverse=True)
+            examples = np.empty(len(keys), int)
+            examples[self._places] = np.arange(len(self._places))
+            self._n_distinct, self._distinct = len(keys), self._chunks(select(columns, examples))
+
+    def n_rows(self, n_steps: int) -> int:
+        """How many rows go through the network in a pass over this many steps."""
+        return n_steps if self._places is None else min(n_steps, self._n_distinct)
+
+    def take(self, steps: Steps = ALL) -> Inputs:
+        if self._places is not None and len(places := self._places[steps]) > self._n_distinct:
+            return Inputs(self._distinct, th.as_tensor(places, device=self._device))
+        return Inputs(self._chunks(select(self._columns, steps)), None)
+
+    def _chunks(self, columns: tuple[Rows, ...]) -> list[tuple[Rows, ...]]:
+        n_rows, size, tensors = len(columns[-1]), self._chunk_size, as_tensors(columns, self._device)
+        return [tensors] if n_rows <= size else [select(tensors, slice(at, at + size)) for at in range(0, n_rows, size)]
+
+
+def _hashes(arrays: list[np.ndarray]) -> np.ndarray:
+    """64 bits for each row, from its own bits."""
+    rows = [np.ascontiguousarray(values).reshape(len(values), -1) for values in arrays]
+    words = np.concatenate([row.view(f"u{min(4, row.itemsize)}") for row in rows], axis=1, dtype=np.uint64)
+    return words @ np.random.default_rng(0).integers(2**64, size=words.shape[1], dtype=np.uint64)

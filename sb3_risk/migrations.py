@@ -1,0 +1,43 @@
+"""Brings a file of an earlier format up to date, in memory."""
+
+import base64
+import io
+import json
+import pickle
+import zipfile
+from typing import Any
+
+import cloudpickle
+
+# In format 1 a part's state lay among the model's own attributes.
+_PARTS_IN_FORMAT_1 = {
+    "warm_up": {"progress": "warmup_progress", "best_mean": "best_mean_return", "averages": "averages"},
+    "objective": {"recent_returns": "recent_returns", "limit_pressures": "limit_pressures", "averages": "averages"},
+    "advantages": {"averages": "averages"},
+    "noise": {"withheld": "withheld_log_std"},
+}
+_SCRATCH_IN_FORMAT_1 = "_resting_log_std _starting_log_std _multipliers _batch_start _bonus_weights _advantage_unit"
+
+
+class _Format1Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class("sb3_risk.rollouts.buffer" if module == "sb3_risk.buffer" else module, name)
+
+
+def from_format_1(content: io.BytesIO, manifest: dict[str, Any]) -> tuple[io.BytesIO, dict[str, Any]]:
+    with zipfile.ZipFile(content) as archive:
+        files = {name: archive.read(name) for name in archive.namelist()}
+    data, parts = json.loads(files["data"]), {}
+    if "warmup_progress" in data:
+        data = {"recent_returns": [], "limit_pressures": {}, "narrow_noise": data["ent_coef"] is None} | data
+        parts = {part: {new: data[old] for new, old in names.items()} for part, names in _PARTS_IN_FORMAT_1.items()}
+        moved = [old for names in _PARTS_IN_FORMAT_1.values() for old in names.values()] + _SCRATCH_IN_FORMAT_1.split()
+        data = {name: value for name, value in data.items() if name not in moved}
+    pickled = (data.get("rollout_buffer_class") or {}).get(":serialized:", "")
+    if b"sb3_risk.buffer" in (raw := base64.b64decode(pickled)):
+        buffer_class = _Format1Unpickler(io.BytesIO(raw)).load()
+        data["rollout_buffer_class"][":serialized:"] = base64.b64encode(cloudpickle.dumps(buffer_class)).decode()
+    with zipfile.ZipFile(migrated := io.BytesIO(), "w") as archive:
+        for name, file in (files | {"data": json.dumps(data).encode()}).items():
+            archive.writestr(name, file)
+    return migrated, manifest | {"parts": parts, "normalizer": None}

@@ -1,0 +1,41 @@
+"""Observations and actions in bulk."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch as th
+
+#: An array with one row per lane or step, or a dict or tuple of them. `None` stands for a column that is absent.
+Rows = Any
+
+
+def each_array(function: Callable[[Any], Any], rows: Rows) -> Rows:
+    if isinstance(rows, dict):
+        return {key: each_array(function, values) for key, values in rows.items()}
+    if isinstance(rows, tuple):
+        return tuple(each_array(function, values) for values in rows)
+    return None if rows is None else function(rows)
+
+
+def arrays_of(rows: Rows) -> list[Any]:
+    arrays: list[Any] = []
+    each_array(arrays.append, rows)
+    return arrays
+
+
+def select(rows: Rows, index: Any) -> Rows:
+    if isinstance(index, np.ndarray) and index.dtype != bool:
+        return each_array(lambda values: values.take(index, axis=0), rows)  # faster than indexing, for short rows
+    return each_array(lambda values: values[index], rows)
+
+
+def as_tensors(rows: Rows, device: th.device) -> Rows:
+    return each_array(lambda values: th.as_tensor(values, device=device), rows)
+
+
+def check_finite(name: str, rows: Rows) -> None:
+    for values in arrays_of(rows):
+        # The extremes show a NaN too, and need no second array.
+        if values.dtype.kind == "f" and not (np.isfinite(values.min()) and np.isfinite(values.max())):
+            raise ValueError(f"The env gave a NaN or infinite {name} ({values[~np.isfinite(values)][0]})")

@@ -1,0 +1,110 @@
+"""Samples a policy's actions. No gradient is needed, so a plain stock policy is run without torch's overhead."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import FlattenExtractor
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from sb3_risk.policies import FORBIDDEN_LOGIT, StandardizingExtractor, action_outputs, head_of, standardized
+from sb3_risk.rollouts.adapters import Choice, View
+from sb3_risk.rollouts.rows import Rows, as_tensors
+
+# With more, NumPy's BLAS would start threads of its own.
+FEW_ROWS = 60
+
+
+class Sampler:
+    """For one batch: it holds views of the policy's weights, which a callback may later replace."""
+
+    def __init__(self, policy: Any, rng: np.random.Generator) -> None:
+        self.policy, self.rng, self.space = policy, rng, policy.action_space
+        self._head = head_of(policy) if policy.device.type == "cpu" else None
+        self._layers = _numpy_layers(policy) if self._head else None
+        if self._head == "gaussian":
+            self._centre, self._unit = policy.centre.numpy(), policy.half_range.numpy()
+            self._std = self._unit * policy.log_std.detach().exp().numpy()
+            self._log_height = -float(np.log(math.sqrt(2 * math.pi) * self._std).sum())
+
+    def __call__(self, view: View) -> Choice:
+        if self._head == "categorical":
+            return self._categorical(self._outputs(view.observations), view.masks)
+        if self._head == "gaussian":
+            return self._gaussian(self._outputs(view.observations))
+        with th.no_grad():
+            masks = [] if view.masks is None else [view.masks]
+            distribution = self.policy.get_distribution(as_tensors(view.observations, self.policy.device), *masks)
+            actions = distribution.sample()
+            return Choice(self._shaped(actions.cpu().numpy()), distribution.log_prob(actions).cpu().numpy())
+
+    def _categorical(self, outputs: np.ndarray, masks: np.ndarray | None) -> Choice:
+        # Laid out as (action, lane), since reductions over a short last axis are slow.
+        logits = (outputs if masks is None else np.where(masks, outputs, np.float32(FORBIDDEN_LOGIT))).T.copy()
+        logits -= logits.max(0)
+        cumulative = np.exp(logits).cumsum(0)
+        total = cumulative[-1]
+        actions = (cumulative <= self.rng.random(len(total)) * total).sum(0)
+        return Choice(actions, logits[actions, np.arange(len(total))] - np.log(total))
+
+    def _gaussian(self, means: np.ndarray) -> Choice:
+        noise = self.rng.standard_normal(means.shape, np.float32)
+        actions = self._centre + self._unit * means + self._std * noise
+        return Choice(self._shaped(actions), self._log_height - 0.5 * (noise * noise).sum(1))
+
+    def _shaped(self, actions: np.ndarray) -> np.ndarray:
+        return actions.reshape(-1, *self.space.shape).astype(self.space.dtype, copy=False)
+
+    def _outputs(self, observations: Rows) -> np.ndarray:
+        if self._layers is None or len(observations) > FEW_ROWS:
+            with th.no_grad():
+                return action_outputs(self.policy, as_tensors(observations, self.policy.device)).numpy()
+        for layer in self._layers:
+            observations = layer(observations)
+        return observations
+
+
+def _numpy_layers(policy: Any) -> list[Callable[[np.ndarray], np.ndarray]] | None:
+    """The policy's layers as functions of arrays, or `None` unless every one is of a known kind and has no hook."""
+    extractor, space = policy.pi_features_extractor, policy.observation_space
+    modules = [*policy.mlp_extractor.policy_net, policy.action_net]
+    if _any_altered([*extractor.modules(), policy.mlp_extractor.policy_net, *modules]):
+        return None
+    layers: list[Callable[[np.ndarray], np.ndarray]]
+    if type(extractor) is StandardizingExtractor and not is_image_space(space):
+        shift, gain = extractor.standardize.shift.numpy(), extractor.standardize.gain.numpy()
+        layers = [lambda rows: standardized(rows.astype(np.float32, copy=False), shift, gain)]
+    elif type(extractor) is FlattenExtractor and isinstance(space, spaces.Discrete):
+        states = np.arange(space.n)
+        layers = [lambda rows: (rows.reshape(-1, 1) == states).astype(np.float32)]
+    elif type(extractor) is FlattenExtractor and isinstance(space, spaces.Box) and not is_image_space(space):
+        layers = [lambda rows: rows.reshape(len(rows), -1).astype(np.float32)]
+    else:
+        return None
+    for layer in modules:
+        if type(layer) is nn.Linear and layer.bias is not None:
+            weight, bias = layer.weight.detach().numpy().T, layer.bias.detach().numpy()
+            layers.append(lambda rows, weight=weight, bias=bias: rows.dot(weight) + bias)  # type: ignore[misc]
+        elif type(layer) in (nn.ReLU, nn.Tanh):
+            layers.append(np.tanh if type(layer) is nn.Tanh else lambda rows: np.maximum(rows, 0))
+        else:
+            return None
+    return layers
+
+
+def _any_altered(modules: list[nn.Module]) -> bool:
+    """Whether a hook, such as pruning uses, or a patch could change what one of the modules does."""
+    registers: list[Any] = [register_module_forward_hook, register_module_forward_pre_hook]
+    for module in modules:
+        registers += [module.register_forward_hook, module.register_forward_pre_hook]
+    for register in registers:
+        # Torch has no way to list hooks, but the handle of a new one refers to the rest.
+        with register(lambda *_: None) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                return True
+    return any("forward" in vars(module) for module in modules)
