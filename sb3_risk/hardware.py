@@ -7,7 +7,9 @@ from functools import cache, wraps
 from typing import Any
 
 import joblib
+import numpy as np
 import torch as th
+from threadpoolctl import ThreadpoolController
 from torch import nn
 
 SMALL_NETWORK = 500_000
@@ -25,21 +27,28 @@ def is_small(network: nn.Module) -> bool:
 
 @contextmanager
 def threads_for(network: nn.Module | None) -> Iterator[Executor | None]:
-    """Give torch one thread or, for a large network, all cores but one. Its threads spin, so a busy core stalls all.
+    """Give torch and NumPy one thread or, for a large network, all cores but one. A busy core would stall them all.
 
     Where that takes it down to one, this yields a helper thread for independent work, which waits by sleeping.
     """
     allowed = th.get_num_threads()
     n_threads = 1 if network is None or is_small(network) else min(allowed, max(1, joblib.cpu_count() - 1))
-    if n_threads == allowed:
-        yield None
-        return
+    # Once it has freed a block this large, glibc keeps as much at hand, and a pass stops faulting its pages in anew.
+    np.empty(2**24, np.uint8)
     th.set_num_threads(n_threads)
     try:
-        with ThreadPoolExecutor(1, initializer=th.set_num_threads, initargs=(n_threads,)) as helper:
-            yield helper if n_threads == 1 else None
+        with (
+            _native_pools().limit(limits=n_threads, user_api="blas"),
+            ThreadPoolExecutor(1, initializer=th.set_num_threads, initargs=(n_threads,)) as helper,
+        ):
+            yield helper if n_threads == 1 < allowed else None
     finally:
         th.set_num_threads(allowed)
+
+
+@cache
+def _native_pools() -> ThreadpoolController:
+    return ThreadpoolController()
 
 
 def compilable(loss: Callable[..., Any]) -> Callable[..., Any]:

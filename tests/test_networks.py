@@ -35,7 +35,7 @@ def test_risk_ppos_gradient_is_that_of_sb3s_loss_on_the_same_advantages(action_s
     model = small(RiskPPO, env, n_episodes=30, narrow_noise=False, learning_rate=0.1, target_kl=1e9).learn(1)
     buffer = model.rollout_buffer
     model.scorer = Scorer(model.policy, buffer, entropy_weight=0.03)
-    columns = th.tensor(buffer.log_probs), th.tensor(buffer.advantages), th.tensor(0.2)
+    columns = th.tensor(buffer.log_probs), th.tensor(buffer.advantages), 0.2
     loss, log_ratios, _ = model.loss(model.scorer.take(), *columns)
     assert 0 < (log_ratios.expm1().abs() > 0.2).float().mean() < 1, "some ratios are clipped, and some are not"
 
@@ -74,12 +74,12 @@ def test_stock_policies_score_as_through_sb3s_distributions(env, monkeypatch):
 
 @pytest.mark.parametrize("action_space", [spaces.Discrete(4), WIDE_BOX])
 @pytest.mark.parametrize("observation_space", [spaces.Discrete(3), spaces.Box(-1e4, 1e4, (2, 2))])
-@pytest.mark.parametrize("n_envs", [1, 64])
+@pytest.mark.parametrize("n_envs", [1, 512])
 def test_samples_follow_sb3s_distribution(action_space, observation_space, n_envs):
     model = small(RiskPPO, Scripted(noise=1, action_space=action_space, observation_space=observation_space)).learn(50)
     model.policy.action_net.weight.data.normal_()
     sampler, observations = Sampler(model.policy, np.random.default_rng(0)), model.rollout_buffer.observations[:1]
-    choices = [sampler(View(observations.repeat(n_envs, 0), None, None, None)) for _ in range(2048 // n_envs)]
+    choices = [sampler(View(observations.repeat(n_envs, 0), None, np.zeros(n_envs), None)) for _ in range(2048 // n_envs)]
     actions, log_probs = (np.concatenate([choice[column] for choice in choices]) for column in (0, 1))
     distribution = model.policy.get_distribution(th.tensor(observations[:1]))
     np.testing.assert_allclose(log_probs, distribution.log_prob(th.tensor(actions)).detach(), atol=1e-3)

@@ -320,5 +320,5 @@ def test_a_recurrent_layer_in_an_extractor_can_be_differentiated_by_cudnn():
 
 
 def test_a_device_without_float64_is_refused_by_name():
-    with pytest.raises(ValueError, match="mps.*float64"):
+    with pytest.raises(ValueError, match=r"mps.*float64"):
         small(RiskPPO, Scripted(), device="mps")

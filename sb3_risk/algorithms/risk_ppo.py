@@ -74,7 +74,7 @@ class RiskPPO(EpisodicAlgorithm):
         utilities = self.objective.utilities(buffer.episode_returns, self.batch_share)
         minibatches = buffer.minibatches(settings.batch_size, settings.n_epochs, self.rng)
         advantages = self.advantages.estimate(buffer, utilities, settings, minibatches)  # This also fits the critic.
-        old_log_probs, clip_range = advantages.new_tensor(buffer.log_probs), advantages.new_tensor(settings.clip_range)
+        old_log_probs, clip_range = advantages.new_tensor(buffer.log_probs), settings.clip_range
         for steps in minibatches:
             index = th.as_tensor(steps, device=self.device)
             loss, log_ratios, entropy = self.loss(
@@ -89,7 +89,7 @@ class RiskPPO(EpisodicAlgorithm):
 
     @compilable
     def loss(
-        self, inputs: Inputs, old_log_probs: th.Tensor, advantages: th.Tensor, clip_range: th.Tensor
+        self, inputs: Inputs, old_log_probs: th.Tensor, advantages: th.Tensor, clip_range: float
     ) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         """−mean[min(r·A, clip(r, 1 − ε, 1 + ε)·A) + bonus], their (7) and (9). Also each step's log r and entropy."""
         scores = self.scorer(inputs)

@@ -31,6 +31,8 @@ class Critic(nn.Module):
         self.layers = nn.Sequential(*create_mlp(policy.features_dim + 2, 1, widths, policy.activation_fn))
         for layer in self.layers:
             policy.init_weights(layer, gain=0.1 if layer is self.layers[-1] else np.sqrt(2))
+            if type(layer) is nn.ReLU:
+                layer.inplace = True
         hold_still(self.to(policy.device))
         self.optimizer = th.optim.Adam(self.parameters(), fused=True)
 

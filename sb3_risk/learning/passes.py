@@ -8,7 +8,7 @@ import torch as th
 from gymnasium import spaces
 from torch.utils.checkpoint import checkpoint
 
-from sb3_risk.rollouts.rows import Rows, arrays_of, as_tensors, select
+from sb3_risk.rollouts.rows import Rows, as_tensors, distinct, select
 
 Steps = np.ndarray | slice
 ALL = slice(None)
@@ -46,13 +46,9 @@ class Table:
     def __init__(self, columns: tuple[Rows, ...], space: spaces.Space, device: th.device) -> None:
         self._columns, self._chunk_size, self._device = columns, rows_at_once(space), device
         self._places: np.ndarray | None = None
-        probe = arrays_of(select(columns, slice(PROBE_ROWS)))
-        narrow = sum(values.nbytes for values in probe) <= 1024 * len(probe[0])
-        if narrow and 2 * len(np.unique(_hashes(probe))) <= len(probe[0]):
-            keys, self._places = np.unique(_hashes(arrays_of(columns)), return_inverse=True)
-            examples = np.empty(len(keys), int)
-            examples[self._places] = np.arange(len(self._places))
-            self._n_distinct, self._distinct = len(keys), self._chunks(select(columns, examples))
+        if distinct(select(columns, slice(PROBE_ROWS))) and (found := distinct(columns)):
+            examples, self._places = found
+            self._n_distinct, self._distinct = len(examples), self._chunks(select(columns, examples))
 
     def n_rows(self, n_steps: int) -> int:
         """How many rows go through the network in a pass over this many steps."""
@@ -66,10 +62,3 @@ class Table:
     def _chunks(self, columns: tuple[Rows, ...]) -> list[tuple[Rows, ...]]:
         n_rows, size, tensors = len(columns[-1]), self._chunk_size, as_tensors(columns, self._device)
         return [tensors] if n_rows <= size else [select(tensors, slice(at, at + size)) for at in range(0, n_rows, size)]
-
-
-def _hashes(arrays: list[np.ndarray]) -> np.ndarray:
-    """64 bits for each row, from its own bits."""
-    rows = [np.ascontiguousarray(values).reshape(len(values), -1) for values in arrays]
-    words = np.concatenate([row.view(f"u{min(4, row.itemsize)}") for row in rows], axis=1, dtype=np.uint64)
-    return words @ np.random.default_rng(0).integers(2**64, size=words.shape[1], dtype=np.uint64)

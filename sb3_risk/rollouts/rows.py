@@ -9,6 +9,8 @@ import torch as th
 #: An array with one row per lane or step, or a dict or tuple of them. `None` stands for a column that is absent.
 Rows = Any
 
+_HASH_WEIGHTS = np.random.default_rng(0).integers(2**64, size=1024, dtype=np.uint64)
+
 
 def each_array(function: Callable[[Any], Any], rows: Rows) -> Rows:
     if isinstance(rows, dict):
@@ -32,6 +34,26 @@ def select(rows: Rows, index: Any) -> Rows:
 
 def as_tensors(rows: Rows, device: th.device) -> Rows:
     return each_array(lambda values: th.as_tensor(values, device=device), rows)
+
+
+def distinct(rows: Rows) -> tuple[np.ndarray, np.ndarray] | None:
+    """An example of each distinct row, and which of those each row is. `None` if rows are wide or mostly distinct."""
+    arrays = arrays_of(rows)
+    n_rows = len(arrays[0])
+    if sum(values.nbytes for values in arrays) > len(_HASH_WEIGHTS) * n_rows:
+        return None
+    # A row is known by a 64-bit hash of its bits.
+    keys, first = np.zeros(n_rows, np.uint64), 0
+    for values in arrays:
+        words = np.ascontiguousarray(values).reshape(n_rows, -1).view(f"u{min(4, values.itemsize)}")
+        keys += words.astype(np.uint64) @ _HASH_WEIGHTS[first : (first := first + words.shape[1])]
+    ordered = np.sort(keys)
+    kinds = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+    if 2 * len(kinds) > n_rows:
+        return None
+    examples, places = np.empty(len(kinds), int), kinds.searchsorted(keys)
+    examples[places] = np.arange(n_rows)
+    return examples, places
 
 
 def check_finite(name: str, rows: Rows) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,18 +15,19 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from sb3_risk.policies import FORBIDDEN_LOGIT, StandardizingExtractor, action_outputs, head_of, standardized
 from sb3_risk.rollouts.adapters import Choice, View
-from sb3_risk.rollouts.rows import Rows, as_tensors
+from sb3_risk.rollouts.rows import Rows, as_tensors, distinct, select
 
-# With more, NumPy's BLAS would start threads of its own.
-FEW_ROWS = 60
+# With fewer, looking for repeated observations takes longer than passing them all.
+MANY_LANES = 256
 
 
 class Sampler:
-    """For one batch: it holds views of the policy's weights, which a callback may later replace."""
+    """For one batch: it holds the policy's weights as they are when it is made."""
 
     def __init__(self, policy: Any, rng: np.random.Generator) -> None:
         self.policy, self.rng, self.space = policy, rng, policy.action_space
         self._head = head_of(policy) if policy.device.type == "cpu" else None
+        self._repeats = True
         self._layers = _numpy_layers(policy) if self._head else None
         if self._head == "gaussian":
             self._centre, self._unit = policy.centre.numpy(), policy.half_range.numpy()
@@ -34,9 +36,9 @@ class Sampler:
 
     def __call__(self, view: View) -> Choice:
         if self._head == "categorical":
-            return self._categorical(self._outputs(view.observations), view.masks)
+            return self._categorical(self._outputs(view), view.masks)
         if self._head == "gaussian":
-            return self._gaussian(self._outputs(view.observations))
+            return self._gaussian(self._outputs(view))
         with th.no_grad():
             masks = [] if view.masks is None else [view.masks]
             distribution = self.policy.get_distribution(as_tensors(view.observations, self.policy.device), *masks)
@@ -60,8 +62,15 @@ class Sampler:
     def _shaped(self, actions: np.ndarray) -> np.ndarray:
         return actions.reshape(-1, *self.space.shape).astype(self.space.dtype, copy=False)
 
-    def _outputs(self, observations: Rows) -> np.ndarray:
-        if self._layers is None or len(observations) > FEW_ROWS:
+    def _outputs(self, view: View) -> np.ndarray:
+        if self._repeats and len(view.elapsed) >= MANY_LANES:
+            if found := distinct(view.observations):
+                return self._forward(select(view.observations, found[0])).take(found[1], axis=0)
+            self._repeats = False
+        return self._forward(view.observations)
+
+    def _forward(self, observations: Rows) -> np.ndarray:
+        if self._layers is None:
             with th.no_grad():
                 return action_outputs(self.policy, as_tensors(observations, self.policy.device)).numpy()
         for layer in self._layers:
@@ -89,12 +98,26 @@ def _numpy_layers(policy: Any) -> list[Callable[[np.ndarray], np.ndarray]] | Non
     for layer in modules:
         if type(layer) is nn.Linear and layer.bias is not None:
             weight, bias = layer.weight.detach().numpy().T, layer.bias.detach().numpy()
-            layers.append(lambda rows, weight=weight, bias=bias: rows.dot(weight) + bias)  # type: ignore[misc]
+            layers.append(partial(_affine, np.ascontiguousarray(weight), bias))
         elif type(layer) in (nn.ReLU, nn.Tanh):
-            layers.append(np.tanh if type(layer) is nn.Tanh else lambda rows: np.maximum(rows, 0))
+            layers.append(_tanh if type(layer) is nn.Tanh else _relu)
         else:
             return None
     return layers
+
+
+def _affine(weight: np.ndarray, bias: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    outputs = rows.dot(weight)
+    outputs += bias
+    return outputs
+
+
+def _tanh(rows: np.ndarray) -> np.ndarray:
+    return np.tanh(rows, out=rows)
+
+
+def _relu(rows: np.ndarray) -> np.ndarray:
+    return np.maximum(rows, np.float32(0), out=rows)
 
 
 def _any_altered(modules: list[nn.Module]) -> bool:
