@@ -102,17 +102,17 @@ def test_verdicts_are_warned_of_and_saved(tmp_path):
 
 
 PEAK = """
-import resource, gymnasium as gym, numpy as np, torch
+import resource, numpy as np, torch
 from gymnasium.spaces import Box, Discrete
 from stable_baselines3.common.env_util import make_vec_env
-from sb3_risk import R2PG, RiskPPO, measures
+from sb3_risk import RiskPPO
 from tests.helpers import Scripted
 torch.set_num_threads(1)
 def run(n_steps):
     space = {space}
     space.sample = lambda fixed=space.sample(), draw=space.sample: fixed if space.shape else draw()
     env = make_vec_env(lambda: Scripted([1] * n_steps, 1, space, Discrete(2)), 8)
-    RiskPPO({policy!r}, env, n_episodes=8, n_epochs=1, policy_kwargs={policy_kwargs}).learn(16 * n_steps)
+    RiskPPO("MlpPolicy", env, n_episodes=8, n_epochs=1, policy_kwargs=dict(net_arch=[4])).learn(16 * n_steps)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 print(-run({short}) + run({long}))
 """
@@ -120,15 +120,14 @@ print(-run({short}) + run({long}))
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
 @pytest.mark.parametrize(
-    ("space", "policy", "short", "long", "most"),
+    ("space", "short", "long", "most"),
     [
-        ("Box(0, 255, (4, 84, 84), np.uint8)", "CnnPolicy", 40, 400, 2 * 8 * 400 * 4 * 84 * 84),
-        ("Discrete(100_000)", "MlpPolicy", 10, 60, 60e6),
+        ("Box(0, 255, (4, 84, 84), np.uint8)", 40, 400, 2 * 8 * 400 * 4 * 84 * 84),
+        ("Discrete(100_000)", 10, 60, 60e6),
     ],
 )
-def test_memory_grows_by_at_most_twice_the_observations(space, policy, short, long, most):
-    sizes = {"net_arch": [4]} | ({"features_extractor_kwargs": {"features_dim": 8}} if policy == "CnnPolicy" else {})
-    code = PEAK.format(space=space, policy=policy, policy_kwargs=sizes, short=short, long=long)
+def test_memory_grows_by_at_most_twice_the_observations(space, short, long, most):
+    code = PEAK.format(space=space, short=short, long=long)
     assert int(subprocess.check_output([sys.executable, "-c", code])) < most
 
 

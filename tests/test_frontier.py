@@ -9,7 +9,7 @@ import pytest
 import ray
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.policies import ActorCriticPolicy
+from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 
 from sb3_risk import R2PG, Limit, RiskPPO, frontier
 from sb3_risk.measures import CVaR, Mean, MeanVariance, RiskMeasure, Std
@@ -47,7 +47,7 @@ class Capped(RiskMeasure):
         return weights @ returns.clamp(max=PAY["cap"])
 
 
-class OwnPolicy(ActorCriticPolicy):
+class OwnPolicy(MaskableActorCriticPolicy):
     def extract_features(self, *args, **kwargs):
         return super().extract_features(*args, **kwargs) + PAY["feature"]
 

@@ -79,7 +79,9 @@ def test_samples_follow_sb3s_distribution(action_space, observation_space, n_env
     model = small(RiskPPO, Scripted(noise=1, action_space=action_space, observation_space=observation_space)).learn(50)
     model.policy.action_net.weight.data.normal_()
     sampler, observations = Sampler(model.policy, np.random.default_rng(0)), model.rollout_buffer.observations[:1]
-    choices = [sampler(View(observations.repeat(n_envs, 0), None, np.zeros(n_envs), None)) for _ in range(2048 // n_envs)]
+    choices = [
+        sampler(View(observations.repeat(n_envs, 0), None, np.zeros(n_envs), None)) for _ in range(2048 // n_envs)
+    ]
     actions, log_probs = (np.concatenate([choice[column] for choice in choices]) for column in (0, 1))
     distribution = model.policy.get_distribution(th.tensor(observations[:1]))
     np.testing.assert_allclose(log_probs, distribution.log_prob(th.tensor(actions)).detach(), atol=1e-3)

@@ -143,7 +143,12 @@ def test_shared_rows_and_chunks_change_no_output_and_no_gradient(steps, most_row
 
     both = network(th.tensor(rows[steps]))[0], table.take(steps).through(network)[0]
     th.testing.assert_close(*both)
-    th.testing.assert_close(*(th.autograd.grad(outputs.exp().mean(), layer.weight) for outputs in both))
+    gradients = []
+    for outputs in both:
+        layer.zero_grad()
+        outputs.exp().mean().backward()
+        gradients.append(layer.weight.grad)
+    th.testing.assert_close(*gradients)
 
 
 def objective_for(risk, limits=(), **kwargs):

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from torch.utils.checkpoint import checkpoint
 
 from sb3_risk.rollouts.rows import Rows, as_tensors, distinct, select
 
 Steps = np.ndarray | slice
 ALL = slice(None)
+Network = Callable[..., tuple[th.Tensor, ...]]
 
 MOST_NUMBERS = 2**21
 MOST_ROWS = 2**15
@@ -29,15 +29,31 @@ class Inputs(NamedTuple):
     chunks: list[tuple[Rows, ...]]
     places: th.Tensor | None
 
-    def through(self, network: Callable[..., tuple[th.Tensor, ...]]) -> tuple[th.Tensor, ...]:
+    def through(self, network: Network) -> tuple[th.Tensor, ...]:
         """The outputs of `network`, each with one value per step."""
-        if len(self.chunks) == 1:
-            outputs = network(*self.chunks[0])
-        else:
-            # Each chunk's activations are dropped, and worked out again when the gradient needs them.
-            parts = [checkpoint(network, *chunk, use_reentrant=False) for chunk in self.chunks]
-            outputs = tuple(map(th.cat, zip(*parts, strict=True)))
+        outputs = network(*self.chunks[0]) if len(self.chunks) == 1 else _in_chunks(network, self.chunks)
         return outputs if self.places is None else tuple(output.index_select(0, self.places) for output in outputs)
+
+
+def _in_chunks(network: Network, chunks: list[tuple[Rows, ...]]) -> tuple[th.Tensor, ...]:
+    """No activations are kept. When the gradient arrives, each chunk is passed again.
+
+    `torch.utils.checkpoint` does the same, but what it keeps for each chunk splits up the memory of the last.
+    """
+    sizes = [len(chunk[-1]) for chunk in chunks]
+    with th.no_grad():
+        first = th.stack(network(*chunks[0]))
+        outputs = first.new_empty(len(first), sum(sizes))
+        for chunk, part in zip(chunks, outputs.split(sizes, dim=1), strict=True):
+            part[:] = first if chunk is chunks[0] else th.stack(network(*chunk))
+
+    @th.enable_grad()
+    def backward(gradient: th.Tensor) -> None:
+        for chunk, part in zip(chunks, gradient.split(sizes, dim=1), strict=True):
+            th.stack(network(*chunk)).backward(part)
+
+    outputs.requires_grad_().register_hook(backward)
+    return outputs.unbind()
 
 
 class Table:
