@@ -65,6 +65,11 @@ def throughput(seed):
     compiling, running = peers.rejax_seconds(STEPS, seed)
     yield "RiskPPO / Rejax with compilation, steps/s", ours, STEPS / (compiling + running)
     yield "RiskPPO / Rejax once compiled, steps/s", ours, STEPS / running
+    # The first run compiles, and the second is timed.
+    for n_steps in (100_000, STEPS):
+        model = RiskPPO("MlpPolicy", env, risk=MeanVariance(1), n_episodes=512, seed=seed, compile=True, **SAME)
+        compiled = rate(model, n_steps)
+    yield "RiskPPO / Rejax, both once compiled, steps/s", compiled, STEPS / running
 
 
 def fourth_of_five(seconds_of_seed, seeds):
