@@ -50,7 +50,8 @@ LANDER_METHODS = {
     "MVP": {"risk_aversion": 0.01},
     "MVPI": {"risk_aversion": 0.01, "batch_size": 512, "n_steps": 512},
 }
-MOST_EPISODES = 12_000
+# As many as the slides use.
+MOST_EPISODES = 120_000
 
 
 def market_run(env_id, method, rate, n_steps, seed):

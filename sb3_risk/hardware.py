@@ -53,7 +53,8 @@ def _native_pools() -> ThreadpoolController:
 
 def compilable(loss: Callable[..., Any]) -> Callable[..., Any]:
     """Marks an algorithm's loss, which goes through `torch.compile` if the algorithm has `compile=True`."""
-    compiled = cache(lambda: th.compile(loss))
+    # Left whole, tanh takes twice as long as a layer's product.
+    compiled = cache(lambda: th.compile(loss, options={"cpp.use_decompose_tanh": True}))
 
     @wraps(loss)
     def method(model: Any, *args: Any) -> Any:

@@ -11,12 +11,14 @@ import cloudpickle
 
 # In format 1 a part's state lay among the model's own attributes.
 _PARTS_IN_FORMAT_1 = {
-    "warm_up": {"progress": "warmup_progress", "best_mean": "best_mean_return", "averages": "averages"},
+    "warm_up": {"progress": "warmup_progress", "averages": "averages"},
     "objective": {"recent_returns": "recent_returns", "limit_pressures": "limit_pressures", "averages": "averages"},
     "advantages": {"averages": "averages"},
     "noise": {"withheld": "withheld_log_std"},
 }
-_SCRATCH_IN_FORMAT_1 = "_resting_log_std _starting_log_std _multipliers _batch_start _bonus_weights _advantage_unit"
+_SCRATCH_IN_FORMAT_1 = (
+    "best_mean_return _resting_log_std _starting_log_std _multipliers _batch_start _bonus_weights _advantage_unit"
+)
 
 
 class _Format1Unpickler(pickle.Unpickler):
@@ -31,6 +33,10 @@ def from_format_1(content: io.BytesIO, manifest: dict[str, Any]) -> tuple[io.Byt
     if "warmup_progress" in data:
         data = {"recent_returns": [], "limit_pressures": {}, "narrow_noise": data["ent_coef"] is None} | data
         parts = {part: {new: data[old] for new, old in names.items()} for part, names in _PARTS_IN_FORMAT_1.items()}
+        # The critic's targets keep their scale, under a new name. Other averages are worked out anew.
+        kept = {"utility": "utility_offset", "advantage": "advantage", "residual": "advantage"}
+        averages = {new: data["averages"][old] for new, old in kept.items() if old in data["averages"]}
+        parts["advantages"]["averages"], parts["warm_up"]["averages"] = averages, {}
         moved = [old for names in _PARTS_IN_FORMAT_1.values() for old in names.values()] + _SCRATCH_IN_FORMAT_1.split()
         data = {name: value for name, value in data.items() if name not in moved}
     pickled = (data.get("rollout_buffer_class") or {}).get(":serialized:", "")

@@ -67,14 +67,18 @@ def read(path: File, algorithm: str, overrides: dict[str, Any]) -> tuple[io.Byte
         raise ValueError(f"{path} holds a {entries['algorithm']} model, which {algorithm} cannot load")
     if entries["format"] == 1:
         content, entries = from_format_1(content, entries)
-    if "limits" in overrides:
-        # They were about other limits.
-        entries["objective"].pop("verdicts", None)
     objective = {
         name: overrides[name] if name in overrides else _decode(name, value)
         for name, value in entries["objective"].items()
     }
-    return content, Manifest(algorithm, objective, entries["parts"], _decode("normalizer", entries["normalizer"]))
+    if "limits" in overrides and "limits" in objective:
+        # The saved verdicts were on other limits.
+        limits = [limit for limit in objective["limits"] if isinstance(limit, Limit)]
+        objective |= {"verdicts": [limit.judge([]) for limit in limits], "unmet_limits": list(map(str, limits))}
+    if (normalizer := _decode("normalizer", entries["normalizer"])) is not None:
+        # Without an env it lacks these, and could not be pickled again.
+        normalizer.class_attributes, normalizer.returns = {}, np.zeros(0)
+    return content, Manifest(algorithm, objective, entries["parts"], normalizer)
 
 
 def _read_entries(content: io.BytesIO, path: File) -> dict[str, Any]:

@@ -127,6 +127,7 @@ def test_a_model_remembers_its_vec_normalize(algorithm, tmp_path):
     model = small(algorithm, VecNormalize(raw())).learn(100)
     model.save(tmp_path / "model")
     expected, alone = actions_on(model, raw()), algorithm.load(tmp_path / "model")
+    alone.save(tmp_path / "model")
     given_env = algorithm.load(tmp_path / "model", VecNormalize(raw()))
     for each, env in [(alone, raw()), (alone, VecNormalize(raw())), (given_env, raw())]:
         np.testing.assert_allclose(actions_on(each, env), expected, atol=1e-6)
@@ -193,3 +194,18 @@ def test_an_env_that_changes_its_action_does_not_change_the_stored_one():
 
     model = small(RiskPPO, Shifts(action_space=spaces.MultiDiscrete([2, 2]))).learn(1)
     assert model.rollout_buffer.actions.min() == 0
+
+
+@pytest.mark.parametrize("other", ["observation_space", "action_space"])
+def test_an_env_with_other_spaces_is_not_evaluated(other):
+    both = {"observation_space": spaces.Discrete(2), "action_space": spaces.Discrete(2)}
+    with pytest.raises(ValueError, match=r"made for Discrete\(2\)"):
+        evaluate_risk(small(RiskPPO, Scripted(**both)), Scripted(**both | {other: spaces.Discrete(5)}), 1)
+
+
+def test_many_lanes_of_wide_observations_are_sampled_in_chunks(monkeypatch):
+    monkeypatch.setattr("sb3_risk.rollouts.rows.MOST_ROWS", 3)
+    model, sizes = small(RiskPPO, ArrayEnv(MaskedArrays())), []
+    model.policy.action_net.register_forward_hook(lambda layer, inputs, outputs: sizes.append(len(outputs)))
+    assert_masks_are_kept(model, ArrayEnv(MaskedArrays()))
+    assert max(sizes) == 3

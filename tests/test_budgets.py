@@ -11,7 +11,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_risk import Limit, RiskPG, RiskPPO, make_batched_env
+from sb3_risk import Limit, MeanVarPG, RiskPG, RiskPPO, make_batched_env
 from sb3_risk.measures import CVaR, Mean, Std
 from tests.helpers import Batches, Crashes, Scripted, every_episodic, small, weights
 
@@ -137,3 +137,32 @@ def test_a_batch_that_memory_cannot_hold_is_refused_first():
     with pytest.raises(ValueError, match="GB, and memory has too little room"):
         model.learn(1)
     assert model.num_timesteps == 0
+
+
+def test_a_verdict_counts_no_episode_twice():
+    batches, limits = Batches(), [Limit(Std(), at_most=1)]
+    model = small(RiskPPO, "Hedging-v0", n_episodes=128, limits=limits).learn(128 * 30 * 10, batches)
+    assert model.verdicts[0].n_episodes == len(batches.returns[-1]) == 128
+    assert abs(np.corrcoef(batches.returns[-1].reshape(2, -1))[0, 1]) < 0.5
+
+
+def test_a_large_batch_leaves_the_verdict_its_share():
+    model = small(RiskPPO, "Portfolio-v0", n_episodes=None, n_steps=4000, limits=[Limit(Std(), at_most=1)])
+    assert (model.learn(10_000).num_timesteps, model.verdicts[0].n_episodes) == (10_000, 20)
+
+
+def test_other_limits_on_load_are_undecided(tmp_path):
+    small(RiskPPO, "Portfolio-v0").save(tmp_path / "model")
+    model = RiskPPO.load(tmp_path / "model", limits=[Limit(Mean(), at_least=7)])
+    assert (model.verdicts[0].status, model.unmet_limits) == ("undecided", ["Mean() >= 7"])
+
+
+@pytest.mark.parametrize("env", [Scripted, lambda: "Portfolio-v0"])
+def test_no_budget_cuts_a_batch_to_where_it_sees_no_risk(env):
+    assert small(MeanVarPG, env(), n_episodes=None).learn(1).rollout_buffer.n_episodes == 2
+
+
+def test_another_envs_returns_leave_the_pool():
+    model = small(RiskPPO, Scripted([1000])).learn(30)
+    model.set_env(Scripted([1]))
+    assert set(model.learn(1).objective.recent_returns) == {1}

@@ -76,13 +76,17 @@ def test_stock_policies_score_as_through_sb3s_distributions(env, monkeypatch):
 @pytest.mark.parametrize("observation_space", [spaces.Discrete(3), spaces.Box(-1e4, 1e4, (2, 2))])
 @pytest.mark.parametrize("n_envs", [1, 512])
 def test_samples_follow_sb3s_distribution(action_space, observation_space, n_envs):
-    model = small(RiskPPO, Scripted(noise=1, action_space=action_space, observation_space=observation_space)).learn(50)
+    model = small(
+        RiskPPO, Scripted(noise=1, action_space=action_space, observation_space=observation_space), narrow_noise=False
+    ).learn(50)
     model.policy.action_net.weight.data.normal_()
     sampler, observations = Sampler(model.policy, np.random.default_rng(0)), model.rollout_buffer.observations[:1]
     choices = [
-        sampler(View(observations.repeat(n_envs, 0), None, np.zeros(n_envs), None)) for _ in range(2048 // n_envs)
+        sampler(View(observations.repeat(n_envs, 0), None, *np.zeros((2, n_envs)))) for _ in range(2048 // n_envs)
     ]
     actions, log_probs = (np.concatenate([choice[column] for choice in choices]) for column in (0, 1))
+    deviations = np.concatenate([choice.deviations for choice in choices])
+    assert (np.abs(deviations.mean(0)) <= 0.1 * deviations.std(0) + 0.01).all()
     distribution = model.policy.get_distribution(th.tensor(observations[:1]))
     np.testing.assert_allclose(log_probs, distribution.log_prob(th.tensor(actions)).detach(), atol=1e-3)
     if isinstance(action_space, spaces.Discrete):
@@ -158,7 +162,7 @@ def test_a_callback_may_replace_the_weights_storage():
 
 
 def test_an_optimizers_hooks_hear_of_every_step():
-    model, steps = small(RiskPPO, Scripted(), n_epochs=3, target_kl=1e9), []
+    model, steps = small(RiskPPO, Scripted(), n_epochs=3, batch_size=24, target_kl=1e9), []
     model.policy.optimizer.register_step_post_hook(lambda *_: steps.append(1))
     model.learn(1)
     assert len(steps) == 3

@@ -14,14 +14,14 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 import sb3_risk
 from sb3_risk import Limit, make_batched_env
 from sb3_risk.learning import passes
-from sb3_risk.learning.action_noise import ActionNoise
 from sb3_risk.learning.advantages import AdvantageEstimator, generalized_advantages, less_shared_luck
 from sb3_risk.learning.critic import Critic
+from sb3_risk.learning.exploration import ActionNoise, Temperature
 from sb3_risk.learning.scorer import Scorer
 from sb3_risk.learning.settings import Arguments, Settings
-from sb3_risk.learning.state import Averages
+from sb3_risk.learning.trust import Trust
 from sb3_risk.learning.warm_up import WarmUp
-from sb3_risk.measures import CVaR, Mean, MeanVariance, Std
+from sb3_risk.measures import CVaR, Mean, MeanVariance, RiskMeasure, Spectral, Std
 from sb3_risk.objective import Objective
 from sb3_risk.rollouts.adapters import Choice, adapt
 from sb3_risk.rollouts.buffer import EpisodeBuffer
@@ -101,7 +101,7 @@ def test_advantages_match_the_recursion(gae_lambda):
 def test_the_critic_takes_over_what_the_return_so_far_decides():
     env = make_vec_env(Crashes)
     buffer, estimator = collect(env, BatchSize(40)), AdvantageEstimator(Critic(policy_for(env)), normalize=False)
-    settings = Settings(Arguments(gae_lambda=1), env, 1000).for_update(buffer, 0, 1, Averages())
+    settings = Settings(Arguments(gae_lambda=1), env, 1000).for_update(buffer, 0, 1)
     sizes = [
         estimator.estimate(buffer, buffer.episode_returns, settings, [np.arange(buffer.pos)] * 50)[buffer.elapsed > 0]
         .abs()
@@ -131,7 +131,7 @@ def test_the_scorer_agrees_with_the_sampler_and_its_ratios_with_a_product():
 @pytest.mark.parametrize("steps", [slice(100, 900), np.arange(0, 3000, 7), np.arange(5)])
 @pytest.mark.parametrize("most_rows", [10, 10_000])
 def test_shared_rows_and_chunks_change_no_output_and_no_gradient(steps, most_rows, monkeypatch):
-    monkeypatch.setattr(passes, "MOST_ROWS", most_rows)
+    monkeypatch.setattr("sb3_risk.rollouts.rows.MOST_ROWS", most_rows)
     # Rows that differ only in order, or in the last bit of one number, are still distinct.
     rows = np.random.default_rng(0).integers(2, size=(3000, 5)).astype(np.float32)
     rows[0, 0] = 1 + 2**-23
@@ -151,10 +151,10 @@ def test_shared_rows_and_chunks_change_no_output_and_no_gradient(steps, most_row
     th.testing.assert_close(*gradients)
 
 
-def objective_for(risk, limits=(), **kwargs):
+def objective_for(risk, limits=()):
     warm_up = WarmUp()
     warm_up.begin([risk], share=0, afresh=True)
-    return Objective(risk, limits, warm_up, **kwargs)
+    return Objective(risk, limits, warm_up, centres=False)
 
 
 def test_the_objective_places_a_tail_by_earlier_batches_too():
@@ -176,24 +176,59 @@ def test_only_a_broken_limit_gains_a_multiplier_and_the_state_is_json():
     assert objective.multipliers[0] > first > objective.multipliers[1] == 0
 
 
-def test_the_sweep_goes_back_to_its_best_policy():
-    warm_up, network = WarmUp(), th.nn.Linear(1, 1)
-    warm_up.begin([CVaR(0.5)], share=1, afresh=True)
-    for score in [1.0, 2.0, 7.0, 3.0, 4.0]:
-        network.bias.data[:] = score
-        warm_up.advance(np.array([score]), 0.2)
-        went_back = warm_up.follow_sweep(np.array([score]), [network], np.mean)
-    assert (went_back, network.bias.item()) == (True, 7)
+@pytest.mark.parametrize("progress", [0.1, 0.8])
+def test_the_search_is_the_same_under_an_offset_other_units_and_an_equivalent_measure(progress):
+    warm_up, returns = WarmUp(), np.random.default_rng(0).integers(4, size=500).astype(float)
+    warm_up.progress = progress
+
+    def centred(measure, returns):
+        influence = warm_up.influence(measure, returns, 100)
+        return influence - influence.mean()
+
+    expected = centred(CVaR(0.1), returns)
+    assert expected.std() > 0 == CVaR(0.1).influence(returns).std(), "ties leave the measure itself no gradient"
+    np.testing.assert_allclose(centred(CVaR(0.1), 1000 + 64 * returns), 64 * expected, atol=1e-5)
+    np.testing.assert_allclose(centred(Spectral(lambda p: (p / 0.1).clamp(max=1)), returns), expected, atol=1e-5)
+
+
+def test_the_search_keeps_to_where_a_measure_is_defined():
+    class LogUtility(RiskMeasure):
+        def evaluate(self, returns, weights):
+            return weights @ returns.log()
+
+    returns = np.array([0.1, 1.0, 5.0])
+    np.testing.assert_allclose(WarmUp().influence(LogUtility(), returns, 3), np.log(returns))
+
+
+def test_the_critic_is_doubted_only_where_actions_predict_its_error():
+    rng, trust, elapsed = np.random.default_rng(0), Trust(), np.tile(np.arange(4), 500)
+    for _ in range(10):
+        deviations = rng.normal(size=(2000, 4))
+        gaps = rng.normal(size=2000) + 0.3 * deviations[:, 0] * (elapsed == 0)
+        doubts = trust.doubt(gaps, deviations, np.ones((2000, 1)), elapsed)
+    assert doubts[0] > 0.9
+    assert doubts[1:4].max() < 0.3
+
+
+def test_a_new_policy_starts_hot_and_a_trained_one_does_not():
+    env = make_vec_env(lambda: Scripted(action_space=spaces.Discrete(3)))
+    policy, temperatures = policy_for(env), []
+    for bias in (0, 10):
+        policy.action_net.bias.data[0] = bias
+        buffer, temperature = collect(env, BatchSize(50), Sampler(policy, np.random.default_rng(0))), Temperature()
+        temperature.begin(afresh=True)
+        temperatures.append([temperature.cool(buffer, progress) for progress in (0, 1)])
+    assert temperatures[0][0] > 1 > 0.01 > max(temperatures[0][1], *temperatures[1])
 
 
 def test_action_noise_that_a_cap_took_comes_back():
     noise, log_std = ActionNoise(), th.tensor([0.0, -1.0])
     noise.begin(log_std)
     log_std[1] -= 3
-    noise.narrow(log_std, 2)
-    assert log_std.tolist() == [-2, -4]
+    noise.narrow(log_std, 0.95)
+    assert log_std.tolist() == pytest.approx([-1.4, -4])
     noise.begin(log_std)
-    assert log_std.tolist() == [0, -4]
+    assert log_std.tolist() == pytest.approx([0, -4])
 
 
 def test_settings_keep_what_the_user_gave():
@@ -201,10 +236,15 @@ def test_settings_keep_what_the_user_gave():
     buffer = collect(env, BatchSize(4))
     given = {"gae_lambda": 0.3, "batch_size": 5, "n_epochs": 7, "clip_range": 0.1, "target_kl": 0.5}
     plan = Settings(Arguments(many_steps=True, learning_rate=lambda left: left, ent_coef=0.2, **given), env, 1000)
-    expected = given | {"learning_rate": 0.25, "critic_learning_rate": 0.25, "entropy_weight": 0.2, "barrier_weight": 0}
-    assert expected.items() <= plan.for_update(buffer, 0.9, 0.25, Averages())._asdict().items()
+    expected = given | {
+        "learning_rate": 0.25,
+        "critic_learning_rate": 0.25,
+        "entropy_weight": 0.2,
+        "overhang_weight": 0,
+    }
+    assert expected.items() <= plan.for_update(buffer, 0.9, 0.25)._asdict().items()
     default = Settings(Arguments(), env, 1000)
-    assert [default.for_update(buffer, done, 1, Averages()).learning_rate for done in (0, 1)] == [0.005, 0]
+    assert [default.for_update(buffer, done, 1).learning_rate for done in (0, 1)] == [0.005, 0]
 
 
 def test_no_private_torch_name_is_used():

@@ -31,7 +31,6 @@ OBSERVATIONS = np.linspace(-1, 1, 12, dtype=np.float32).reshape(2, 6)
 MOVED = {
     "withheld_log_std": "noise.withheld",
     "limit_pressures": "objective.limit_pressures",
-    "best_mean_return": "warm_up.best_mean",
 }
 PRICES = pd.DataFrame(
     {"A": 100 + 10 * np.sin(np.arange(60.0)), "B": 50 + np.arange(60.0)}, pd.bdate_range("2020-01-01", periods=60)
@@ -97,6 +96,8 @@ def test_format_1_files_of_every_kind_open_act_alike_and_resume(kind, tmp_path):
         policy = model.policy.get_distribution(model.policy.obs_to_tensor(rows)[0]).distribution
         found = policy.probs if hasattr(policy, "probs") else th.cat([policy.mean, policy.stddev], 1)
         np.testing.assert_allclose(found.detach(), expected["distribution"], atol=1e-5)
+        # The search no longer has a use for the best mean.
+        expected["state"].pop("best_mean_return", None)
         assert state_of(model, expected["state"]) == expected["state"]
         assert model.risk([0, 1, 1, 2]) == expected["objective_of_0_1_1_2"]
         before, n_steps = weights(model), model.num_timesteps

@@ -10,12 +10,15 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from scipy import stats
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from benchmarks.problems import HiddenDebt, Insurance, Markowitz
-from benchmarks.scoring import exact_distribution
+from benchmarks.problems.hidden_loan import HiddenLoan
+from benchmarks.problems.maze import GuardedMaze
+from benchmarks.scoring import exact_distribution, sampled_policy
 from sb3_risk import (
     MVP,
     R2PG,
@@ -26,6 +29,7 @@ from sb3_risk import (
     RiskPG,
     RiskPPO,
     TamarPG,
+    evaluate_risk,
     make_batched_env,
 )
 from sb3_risk.hardware import threads_for
@@ -187,21 +191,40 @@ def test_risk_that_the_observation_does_not_show():
     assert HiddenDebt().exact_score(model) >= 0.97 * HiddenDebt().optimum()
 
 
-def test_rare_losses_make_advantages_trust_the_critic_less():
-    batches = Batches()
-    used = small(RiskPPO, Insurance(), risk=Insurance.risk, n_episodes=3000).learn(1, batches).settings.gae_lambda
-    assert used == pytest.approx(1 - 25 / stats.kurtosis(batches.returns[0], fisher=False))
-    assert used > 0.9
-    assert small(RiskPPO, Scripted()).learn(1).settings.gae_lambda == 0.5
+def test_hidden_state_does_not_reverse_a_preference():
+    model = RiskPPO("MlpPolicy", make_vec_env(HiddenLoan, 16), seed=0).learn(60_000)
+    assert sampled_policy(model)([0])[0, 1] < 0.05
+
+
+def test_a_safe_route_is_found_though_a_bold_one_pays_more():
+    model = RiskPPO("MlpPolicy", make_vec_env(GuardedMaze, 8), risk=CVaR(0.2), seed=0).learn(200_000)
+    assert evaluate_risk(model, GuardedMaze(), 3, deterministic=True).returns.tolist() == [0] * 3
+
+
+@pytest.mark.parametrize("algorithm", [RiskPPO, MeanVarPG, GiniPG])
+def test_an_offset_does_not_change_what_is_learned(algorithm):
+    def learn(offset):
+        env = gym.wrappers.TransformReward(Markowitz(), lambda reward: reward + offset)
+        return weights(small(algorithm, env, n_episodes=100).learn(1000))
+
+    th.testing.assert_close(learn(0), learn(1000), atol=1e-3, rtol=0)
+
+
+def test_a_monitor_does_not_change_the_rule():
+    bare, monitored = (
+        RiskPPO("MlpPolicy", wrap(gym.make("Portfolio-v0")), seed=0).learn(1000) for wrap in (lambda env: env, Monitor)
+    )
+    assert bare.plan.batch == monitored.plan.batch
+    assert bare.settings._replace(entropy_weight=0) == monitored.settings._replace(entropy_weight=0)
 
 
 def test_continuous_actions_are_learned():
-    model = RiskPPO("MlpPolicy", Markowitz(), risk=Markowitz.risk, seed=0).learn(40_000)
+    model = RiskPPO("MlpPolicy", make_vec_env(Markowitz, 16), risk=Markowitz.risk, seed=0).learn(40_000)
     assert Markowitz().exact_score(model) >= 0.9 * Markowitz().optimum()
 
 
 def test_a_rare_loss_is_insured():
-    model = RiskPPO("MlpPolicy", Insurance(), risk=Insurance.risk, seed=0).learn(150_000)
+    model = RiskPPO("MlpPolicy", make_vec_env(Insurance, 16), risk=Insurance.risk, seed=0).learn(150_000)
     uninsured = Insurance().score([0] * 4)
     assert Insurance().exact_score(model) - uninsured >= 0.85 * (Insurance().optimum() - uninsured)
 
@@ -275,16 +298,16 @@ def test_cuda(algorithm, tmp_path):
 
 def test_action_noise_narrows_in_each_run_and_stays_narrow_after_an_early_stop():
     model, seen = small(RiskPPO, "Hedging-v0", risk=CVaR(0.5), learning_rate=0.0).learn(5000), []
-    assert model.policy.log_std.item() == pytest.approx(-4)
+    assert model.policy.log_std.item() == pytest.approx(-7)
     for each in (model, RiskPPO.from_model(model)):
         each.learn(5000, lambda *_, each=each: seen.append(each.policy.log_std.item()))
-        assert each.policy.log_std.item() == pytest.approx(-4)
+        assert each.policy.log_std.item() == pytest.approx(-7)
     assert seen == pytest.approx([-0.5, -0.5], abs=1e-5)
 
 
 def test_ppos_own_ent_coef_leaves_the_noise_schedule_on():
     settings = {"learning_rate": 0.0, "ent_coef": 0.0}
-    assert small(RiskPPO, "Hedging-v0", **settings).learn(500).policy.log_std.item() == pytest.approx(-4)
+    assert small(RiskPPO, "Hedging-v0", **settings).learn(500).policy.log_std.item() == pytest.approx(-7)
     assert small(RiskPPO, "Hedging-v0", narrow_noise=False, **settings).learn(500).policy.log_std.item() == -0.5
 
 
@@ -322,3 +345,10 @@ def test_a_recurrent_layer_in_an_extractor_can_be_differentiated_by_cudnn():
 def test_a_device_without_float64_is_refused_by_name():
     with pytest.raises(ValueError, match=r"mps.*float64"):
         small(RiskPPO, Scripted(), device="mps")
+
+
+def test_a_second_run_starts_with_no_more_noise_than_the_first():
+    model, seen = RiskPPO("MlpPolicy", "Hedging-v0", seed=0).learn(30_000), []
+    with warnings.catch_warnings(action="ignore"):
+        model.learn(1000, lambda *_: seen.append(model.policy.log_std.item()))
+    assert -2.5 < seen[0] <= -0.5 + 1e-5

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import optimize
 from skfolio.datasets import load_sp500_dataset
+from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks.problems import PROBLEMS, Markowitz
 from benchmarks.problems.offset_option import OffsetOption
@@ -185,6 +186,21 @@ def allocation():
     yield "three assets", experiment
 
 
+def lander():
+    def experiment(trainer):
+        make = partial(make_batched_env, "RiskyLunarLander-v0", 8)
+        model, env, lefts = trainer.train(make(), MeanGini(1)), make(), []
+
+        def note(local, _):
+            if local["done"]:
+                lefts.append(local["info"]["landed"] and local["info"]["side"] == "left")
+
+        mean, _ = evaluate_policy(model, env, 304, deterministic=False, callback=note)
+        return [Figure("return", mean), Figure("% land left", 100 * np.mean(lefts), 100)]
+
+    yield "MeanGini(1)", experiment
+
+
 def stocks():
     """The first five of skfolio's S&P 500 stocks. Cash scores 0, at the edge of the action space."""
 
@@ -210,5 +226,6 @@ GROUPS = [
     per_step,
     hedging,
     allocation,
+    lander,
     stocks,
 ]

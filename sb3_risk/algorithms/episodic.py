@@ -19,14 +19,13 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_risk import policies
 from sb3_risk.algorithms.on_policy import OnPolicyBase
 from sb3_risk.hardware import check_compiler, threads_for
-from sb3_risk.learning.action_noise import ActionNoise
 from sb3_risk.learning.advantages import AdvantageEstimator
 from sb3_risk.learning.critic import Critic, descend, progress_of
-from sb3_risk.learning.passes import rows_at_once
+from sb3_risk.learning.exploration import ActionNoise, Temperature
 from sb3_risk.learning.scorer import Scorer
 from sb3_risk.learning.settings import CLOSING_SHARE, Arguments, Settings, default_budget
 from sb3_risk.learning.state import Stateful
-from sb3_risk.learning.warm_up import WarmUp, needs_sweep
+from sb3_risk.learning.warm_up import WarmUp
 from sb3_risk.learning.weight_average import WeightAverage
 from sb3_risk.limits import Limit, Verdict
 from sb3_risk.measures import RiskMeasure
@@ -38,7 +37,7 @@ from sb3_risk.rollouts.buffer import EpisodeBuffer
 from sb3_risk.rollouts.callback_support import check_separate_eval_envs, reads_steps
 from sb3_risk.rollouts.collector import Collector
 from sb3_risk.rollouts.env_setup import AnyEnv
-from sb3_risk.rollouts.rows import as_tensors, select
+from sb3_risk.rollouts.rows import as_tensors, rows_at_once, select
 from sb3_risk.rollouts.sampler import Sampler
 from sb3_risk_envs.checks import check_count, check_number
 from sb3_risk_envs.dynamics import MAX_HORIZON
@@ -54,12 +53,12 @@ class EpisodicAlgorithm(OnPolicyBase):
     :param n_episodes: the batch size in episodes, rounded up to a whole number per env
     :param n_steps: the least number of steps per env in a batch
     :param learning_rate: by default it falls to 0 over each call of `learn`
-    :param ent_coef: by default a small entropy bonus and log-barrier, both of which fade out during each call
+    :param ent_coef: by default it starts high enough to keep the policy random, and falls during the first run
     :param gamma: below 1, R is the discounted return
     :param baseline: whether a critic of u(R) turns utilities into advantages
-    :param gae_lambda: 1 makes the advantages unbiased whatever the critic's error
+    :param gae_lambda: by default advantages also reach further wherever the critic is shown to be biased
     :param normalize_advantage: whether to divide by a running scale, which makes the reward's units irrelevant
-    :param risk_warmup: the share of the first run over which risk aversion is brought in
+    :param risk_warmup: the share of the first run over which the objective is brought into focus
     :param narrow_noise: whether a stock Gaussian policy's noise is capped ever lower during each call
     :param max_grad_norm: by default gradients are not clipped, as that would discount rare large losses
     :param max_episode_steps: a longer episode is an error
@@ -110,11 +109,13 @@ class EpisodicAlgorithm(OnPolicyBase):
         shown: Any = Locals(locals() | options | {"env": self.env, "rollout_buffer": self.rollout_buffer}, self._values)
         callback.on_training_start(shown, globals())
         self._begin_run(callback, helper)
-        collector, settings, closing, judged = self.collector, self.plan, WeightAverage(self.policy), []
+        collector, plan, closing, judged = self.collector, self.plan, WeightAverage(self.policy), []
         try:
             iteration = 0
-            while collector.n_steps < settings.budget:
-                judging = collector.n_steps >= settings.training_budget
+            while collector.n_steps < plan.budget:
+                if judging := collector.n_steps >= plan.training_budget:
+                    # A verdict takes its episodes to be independent.
+                    collector.twins = False
                 if not self.collect_rollouts(self.env, callback, self.rollout_buffer, 0):  # type: ignore[arg-type]
                     break
                 if log_interval is not None and (iteration := iteration + 1) % log_interval == 0:
@@ -137,7 +138,7 @@ class EpisodicAlgorithm(OnPolicyBase):
         objective.aim(self.risk, self.limits)
         given = {name: getattr(self, name, None) for name in Arguments._fields}
         arguments = Arguments(**given | {"stock": policies.is_stock(self.policy_class)})  # type: ignore[arg-type]
-        self.plan = Settings(arguments, env, budget, bool(self.limits), any(map(needs_sweep, objective.measures)))
+        self.plan = Settings(arguments, env, budget, bool(self.limits), 1 + self._compares_episodes)
         adapter = adapt(env, self.gamma, self.max_episode_steps, may_rest=not reads_steps(callback))
         if isinstance(adapter, VecEnvAdapter):
             check_separate_eval_envs(callback, env)
@@ -159,7 +160,10 @@ class EpisodicAlgorithm(OnPolicyBase):
         if isinstance(self.collector.adapter, VecEnvAdapter):
             self.collector.adapter.start = self._last_obs
         # After a trial run, a much longer one warms up afresh. The later calls of a loop do not.
-        self.warm_up.begin(self.objective.measures, self.risk_warmup, self.plan.budget > 2 * self.lifetime_timesteps)
+        afresh = self.plan.budget > 2 * self.lifetime_timesteps
+        share = self.plan.search_share if self.risk_warmup is None else self.risk_warmup
+        self.warm_up.begin(self.objective.measures, share, afresh)
+        self.temperature.begin(afresh)
         if self.plan.narrows:
             self.noise.begin(self.policy.log_std)
         self._judge(np.zeros(0))
@@ -191,16 +195,20 @@ class EpisodicAlgorithm(OnPolicyBase):
     def _update(self, closing: WeightAverage) -> None:
         """`train`, and all else that changes with a batch."""
         buffer, plan, (start, end) = self.rollout_buffer, self.plan, self._batch_span
-        returns, budget, earlier = buffer.episode_returns, plan.training_budget, self._num_timesteps_at_start
+        budget, earlier = plan.training_budget, self._num_timesteps_at_start
         self._update_current_progress_remaining(earlier + end, earlier + budget)
         # SB3's progress counts earlier calls too, so in a loop of short calls it would always be near the end.
         progress, self.batch_share = (start + min(end, budget)) / 2 / budget, min(1.0, (end - start) / budget)
-        self.settings = plan.for_update(buffer, progress, self._current_progress_remaining, self.advantages.averages)
-        self.warm_up.advance(returns, self.batch_share)
+        # Without a cap, nothing would stop a Gaussian's noise from growing.
+        heated = plan.narrows or not isinstance(self.action_space, spaces.Box)
+        temperature = heated * self.advantages.typical * self.temperature.cool(buffer, progress / plan.search_share)
+        remaining = self._current_progress_remaining
+        self.settings = plan.for_update(buffer, progress, remaining, temperature, self.advantages.precision)
+        self.warm_up.advance(self.batch_share)
         if self._n_updates == 0:
             self._update_input_scaling()
         update_learning_rate(self.policy.optimizer, self.settings.learning_rate)
-        self.scorer = Scorer(self.policy, buffer, self.settings.entropy_weight, self.settings.barrier_weight)
+        self.scorer = Scorer(self.policy, buffer, self.settings.entropy_weight, self.settings.overhang_weight)
         try:
             self.train()
         finally:
@@ -208,10 +216,9 @@ class EpisodicAlgorithm(OnPolicyBase):
             # It holds the batch's observations, which must be freed before the next.
             del self.scorer
         if plan.narrows:
-            self.noise.narrow(self.policy.log_std, self.settings.log_std_drop)
+            default_rate = self.settings.learning_rate if self.learning_rate is None else None
+            self.noise.narrow(self.policy.log_std, min(1, end / budget), default_rate)
         self._update_input_scaling()
-        if self.warm_up.follow_sweep(returns, [self.policy, self.critic], self.objective.lagrangian):
-            self.objective.recent_returns = []
         if self.limits and self.warm_up.progress == 1 and progress > 1 - CLOSING_SHARE:
             closing.add()
         if end >= budget:
@@ -266,7 +273,7 @@ class EpisodicAlgorithm(OnPolicyBase):
             return None
         return (
             f"Training stopped {self.warmup_progress:.0%} of the way through the risk warm-up, so this policy may be "
-            "bolder than you asked. Call learn() again, or set risk_warmup=0 for runs that stop early."
+            "bolder and more random than you asked. Call learn() again, or set risk_warmup=0 for runs that stop early."
         )
 
     def _check_settings(self) -> None:
@@ -295,9 +302,11 @@ class EpisodicAlgorithm(OnPolicyBase):
         both_spaces = self.observation_space, self.action_space
         buffer_class: Any = self.rollout_buffer_class or EpisodeBuffer
         self.rollout_buffer = buffer_class(0, *both_spaces, self.device, gamma=self.gamma, **self.rollout_buffer_kwargs)
-        self.warm_up, self.noise = WarmUp(), ActionNoise()
-        self.objective = Objective(self.risk, self.limits, self.warm_up, pools_widely=self.many_steps)
-        self.advantages = AdvantageEstimator(self.critic if self.baseline else None, self.normalize_advantage)
+        self.warm_up, self.temperature, self.noise = WarmUp(), Temperature(), ActionNoise()
+        # Only a paper's literal rule, with no baseline, leaves its utilities as they are.
+        wide, normalize = self.many_steps, self.normalize_advantage
+        self.objective = Objective(self.risk, self.limits, self.warm_up, wide, centres=self.baseline or wide)
+        self.advantages = AdvantageEstimator(self.critic if self.baseline else None, normalize, normalize and wide)
 
     def _default_timesteps(self, env: VecEnv) -> int:
         return default_budget(env, self.many_steps, bool(self.limits))
@@ -309,8 +318,13 @@ class EpisodicAlgorithm(OnPolicyBase):
             new.noise.load_state_dict(model.noise.state_dict())
         return new
 
+    def set_env(self, env: AnyEnv, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self.objective.recent_returns = []
+
     def _parts(self) -> dict[str, Stateful]:
-        return {name: getattr(self, name) for name in ("objective", "warm_up", "advantages", "noise")}
+        names = "objective", "warm_up", "advantages", "temperature", "noise"
+        return {name: getattr(self, name) for name in names} | {"trust": self.advantages.trust}
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", "critic", "critic.optimizer"], []

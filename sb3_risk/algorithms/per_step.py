@@ -104,7 +104,7 @@ class PerStepVariance(RiskAlgorithm):
 
 
 class _Recorded:
-    """Stands in for a model's `VecEnv` during a rollout. It keeps the real rewards, and shows them to callbacks."""
+    """Stands in for a model's `VecEnv` during a rollout. It keeps the shown rewards and the real ones."""
 
     def __init__(self, env: VecEnv, real_rewards: Any) -> None:
         self._env, self._real_rewards = env, real_rewards

@@ -34,7 +34,7 @@ class PolicyGradient(EpisodicAlgorithm):
         lengths, weights = buffer.episode_lengths[ALL if episodes is None else episodes], advantages[steps]
         if utility_changes is not None:
             # The warm-up has so far blended in only this share of the utilities.
-            changes = self.warm_up.progress * utility_changes / self.advantages.unit
+            changes = self.warm_up.risk_share * utility_changes / self.advantages.unit
             weights = weights + weights.new_tensor(changes.repeat(lengths))
         if ratios is not None:
             weights = weights * weights.new_tensor(ratios.repeat(lengths))
@@ -48,7 +48,7 @@ class PolicyGradient(EpisodicAlgorithm):
         return (weights * scores.log_probs + scores.bonus).sum(), scores.entropy.mean()
 
     def _advantages(self, utilities: np.ndarray) -> th.Tensor:
-        """One per step, from one utility per episode. This also fits the critic."""
+        """From a utility per episode. This also fits the critic, tests it and updates the running scales."""
         buffer = self.rollout_buffer
         eased = self.objective.eased(utilities, buffer.episode_returns)
         return self.advantages.estimate(

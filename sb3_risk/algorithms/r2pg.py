@@ -57,6 +57,7 @@ class R2PG(RiskAverseAlgorithm):
         super()._check_settings()
 
     def train(self) -> None:
+        """Changes the policy, by up to K steps. `_advantages` changes the critic and the running scales."""
         returns, aversion = self.rollout_buffer.episode_returns, self.risk_aversion
         mean = returns.mean()  # G₀(θ̃), (3.12). F is linear in y₁, so no gradient needs G₁.
         # ∇F(G(θ̃))·[R, R²], so that the loss has the gradient −(∂G)ᵀ∇F(G(θ̃)).
@@ -73,9 +74,9 @@ class R2PG(RiskAverseAlgorithm):
             if sample_share < self.min_sample_share:
                 break
             correction = {weight: full_gradient[weight] - sampled[weight] for weight in sampled}
-            self._descend(loss + self._linear_loss(correction))  # (2.6)
+            self._descend(loss + self._linear_loss(correction))  # θ_{k+1}, by (2.6)
             iterates.append(self._weights())
-        if self.next_snapshot == "random":
+        if self.next_snapshot == "random":  # θ̃_{v+1}
             self.policy.load_state_dict(iterates[self.rng.integers(len(iterates))], strict=False)
         self.logger.record("train/inner_steps", len(iterates))
         self.logger.record("train/effective_sample_share", sample_share)

@@ -26,8 +26,8 @@ class RiskPPO(EpisodicAlgorithm):
 
     :param risk: the objective; by default the mean
     :param limits: bounds that the returns must meet. `learn` ends by judging them, in `verdicts`.
-    :param batch_size: steps per minibatch; by default a quarter of the batch, up to 4,096
-    :param n_epochs: by default 2, or 4 where episodes are long and the env has no array dynamics
+    :param batch_size: steps per minibatch; by default a quarter of the batch, or about 4,096 if that is less (1,024 for long episodes)
+    :param n_epochs: by default 4, or 2 on a batch of over 8,192 steps of short episodes
     """
 
     many_steps = True
@@ -70,6 +70,7 @@ class RiskPPO(EpisodicAlgorithm):
         super()._check_settings()
 
     def train(self) -> None:
+        """Changes the policy, the critic, the multipliers, the running scales and the next default learning rate."""
         buffer, settings = self.rollout_buffer, self.settings
         utilities = self.objective.utilities(buffer.episode_returns, self.batch_share)
         minibatches = buffer.minibatches(settings.batch_size, settings.n_epochs, self.rng)
@@ -80,9 +81,10 @@ class RiskPPO(EpisodicAlgorithm):
             loss, log_ratios, entropy = self.loss(
                 self.scorer.take(steps), old_log_probs.take(index), advantages.take(index), clip_range
             )
-            if settings.target_kl and steps is not minibatches[0] and approx_kl(log_ratios) > 1.5 * settings.target_kl:
+            if steps is not minibatches[0] and approx_kl(log_ratios) > 1.5 * settings.target_kl:
                 break
             self._descend(loss)
+        self.plan.hold_divergence(approx_kl(log_ratios))
         self.logger.record("train/approx_kl", approx_kl(log_ratios))
         self.logger.record("train/clip_fraction", (log_ratios.expm1().abs() > clip_range).float().mean().item())
         self.logger.record("train/entropy", entropy.mean().item())

@@ -16,10 +16,9 @@ from sb3_risk.algorithms.episodic import EpisodicAlgorithm
 from sb3_risk.evaluation.players import FunctionPlayer, ModelPlayer
 from sb3_risk.evaluation.report import RiskReport
 from sb3_risk.hardware import threads_for
-from sb3_risk.learning.passes import rows_at_once
 from sb3_risk.rollouts.adapters import IDLE, Act, Adapter, ArrayAdapter, Choice, Step, VecEnvAdapter, View, adapt
 from sb3_risk.rollouts.env_setup import AnyEnv, as_vec_env, check_real_rewards, share_an_env
-from sb3_risk.rollouts.rows import check_finite
+from sb3_risk.rollouts.rows import check_finite, rows_at_once
 from sb3_risk_envs.checks import check_count, check_number
 from sb3_risk_envs.dynamics import MAX_HORIZON
 

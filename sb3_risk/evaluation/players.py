@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from sb3_contrib.common.maskable.utils import is_masking_supported
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
@@ -54,8 +55,9 @@ class ModelPlayer:
         self._normalizer, self._state = None, None
         if not isinstance(model, BaseAlgorithm):
             return
-        if model.observation_space.shape != env.observation_space.shape:
-            raise ValueError(f"The model observes {model.observation_space}, but env gives {env.observation_space}")
+        for ours, theirs in [(model.observation_space, env.observation_space), (model.action_space, env.action_space)]:
+            if (ours.shape, spaces.flatdim(ours)) != (theirs.shape, spaces.flatdim(theirs)):
+                raise ValueError(f"The model was made for {ours}, but env has {theirs}")
         if (normalizer := model.get_vec_normalize_env()) and normalizer.norm_obs:
             own = unwrap_vec_normalize(env)
             if normalizer.observation_space.shape != (own or env).observation_space.shape:

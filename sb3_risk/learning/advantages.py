@@ -4,6 +4,7 @@ from concurrent.futures import Executor, Future
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.utils import explained_variance, update_learning_rate
 
 from sb3_risk.hardware import count_weights
@@ -11,22 +12,27 @@ from sb3_risk.learning.critic import Critic, descend, progress_of
 from sb3_risk.learning.passes import Table
 from sb3_risk.learning.settings import UpdateSettings
 from sb3_risk.learning.state import Averages, Stateful
+from sb3_risk.learning.trust import Trust
 from sb3_risk.rollouts.buffer import EpisodeBuffer
 
 # In rows × weights. A smaller pass spends its time in Python, which only one thread can run at once.
 LEAST_SHARED_WORK = 4_000_000
+#: With a wider observation, the critic is tested only for a bias that is the same in every state.
+MOST_FEATURES = 128
 
 
 class AdvantageEstimator(Stateful):
     """GAE on the game that pays u(R) at each episode's end. With no critic, each step gets its episode's u(R).
 
     :param normalize: whether to divide by a slow running scale, which is then `unit`
+    :param centre: whether to take out the batch's mean, which needs a batch of several episodes
     """
 
     saved = ("averages",)
 
-    def __init__(self, critic: Critic | None, normalize: bool = True) -> None:
-        self.critic, self.normalize, self.averages, self.unit = critic, normalize, Averages(), 1.0
+    def __init__(self, critic: Critic | None, normalize: bool = True, centre: bool = False) -> None:
+        self.critic, self.normalize, self.centre = critic, normalize, centre
+        self.averages, self.trust = Averages(), Trust()
         #: A thread on which to fit the critic while the policy is trained.
         self.helper: Executor | None = None
         self.metrics: dict[str, float] = {}
@@ -39,22 +45,44 @@ class AdvantageEstimator(Stateful):
         if self.critic is None:
             advantages = buffer.per_step(utilities)
         else:
-            offsets = utilities - self.averages.mean("utility", utilities.mean(), rate=0.1)
-            scale = self.averages.size("utility_offset", offsets)
+            scale = self.averages.size("utility", utilities)
             table = Table((buffer.observations, progress_of(buffer)), buffer.observation_space, buffer.device)
             with th.no_grad():
                 values = table.take().through(self.critic)[0].cpu().numpy()
-            surprises = generalized_advantages(buffer, offsets / scale, values, settings.gae_lambda)
-            advantages, targets = less_shared_luck(buffer, np.float64(scale) * surprises), surprises + values
-            self.metrics = {"train/explained_variance": explained_variance(values, targets)}
+            surprises = generalized_advantages(buffer, utilities / scale, values, settings.gae_lambda)
+            if settings.tests_critic:
+                gaps = np.float32(buffer.per_step(utilities) / scale) - values - surprises
+                doubts = self.trust.doubt(gaps, buffer.deviations, _state_features(buffer), buffer.elapsed)
+                surprises, self.metrics["train/critic_doubt"] = surprises + doubts * gaps, float(doubts.mean())
+            advantages, targets = np.float64(scale) * surprises, surprises + values
+            self.metrics["train/explained_variance"] = explained_variance(values, targets)
             job = self.critic, table, targets, minibatches, settings
             if self.helper and table.n_rows(len(minibatches[0])) * count_weights(self.critic) >= LEAST_SHARED_WORK:
                 self._fitting = self.helper.submit(fit_critic, *job)
             else:
                 fit_critic(*job)
-        self.unit = self.averages.size("advantage", advantages) if self.normalize else 1.0
+        # Sized before twins, so that they change the noise and not the balance against entropy.
+        self.averages.size("advantage", advantages)
+        self.averages.mean("typical", np.abs(advantages).mean())
+        advantages = less_shared_luck(buffer, advantages)
+        self.averages.size("residual", advantages)
+        advantages = advantages - advantages.mean() if self.centre else advantages
         buffer.advantages = (advantages / self.unit).astype(np.float32)
         return th.as_tensor(buffer.advantages, device=buffer.device)
+
+    @property
+    def unit(self) -> float:
+        return self.averages.size("advantage") if self.normalize else 1.0
+
+    @property
+    def typical(self) -> float:
+        """The mean size of what `estimate` gives. Rare losses hardly move it, as they do the root mean square."""
+        return self.averages.get("typical", [1.0])[0] / self.unit
+
+    @property
+    def precision(self) -> float:
+        """How many times less noisy twins have made them."""
+        return self.averages.size("advantage") / self.averages.size("residual")
 
     def wait_for_critic(self) -> None:
         fitting, self._fitting = self._fitting, None
@@ -92,11 +120,28 @@ def generalized_advantages(
 def less_shared_luck(buffer: EpisodeBuffer, advantages: np.ndarray) -> np.ndarray:
     """Take out of each step's advantage what its twin's predicts.
 
-    A twin's actions are independent of this step's, so it is a valid baseline. Unlike a critic it knows what the
-    market is about to do, which is most of the noise once actions vary little.
+    A twin's actions are independent of this step's, so it is a valid baseline, however the two diverge.
+    Unlike a critic it knows what the market is about to do, which is most of the noise once actions vary little.
     """
-    advantages = advantages.copy()
+    if not buffer.twin_rounds:
+        return advantages
+    twins = np.arange(buffer.n_episodes)
     for first, count in buffer.twin_rounds:
-        twins = advantages[buffer.first_steps[first] : buffer.last_steps[first + 2 * count - 1] + 1].reshape(2, -1)
-        twins -= 2 * (twins[0] * twins[1]).sum() / (np.square(twins).sum() or 1) * twins[::-1]
-    return advantages
+        twins[first : first + 2 * count] = np.roll(twins[first : first + 2 * count], count)
+    steps = np.arange(buffer.pos)
+    same_time = steps + buffer.per_step(buffer.first_steps[twins] - buffer.first_steps)
+    paired = (same_time != steps) & (same_time <= buffer.per_step(buffer.last_steps[twins]))
+    others = advantages.take(same_time, mode="clip") * paired
+    return advantages - (advantages @ others) / (others @ others or 1) * others
+
+
+def _state_features(buffer: EpisodeBuffer) -> np.ndarray:
+    """A constant, and each step's observation if that is a short vector, centred over the batch."""
+    observations, space = buffer.observations, buffer.observation_space
+    columns = [np.ones((1, buffer.pos), np.float32)]
+    if isinstance(space, spaces.Box) and spaces.flatdim(space) <= MOST_FEATURES:
+        rows = np.ascontiguousarray(observations.reshape(buffer.pos, -1).T, np.float32)
+        columns.append(rows - rows.mean(1, keepdims=True))
+    elif isinstance(space, spaces.Discrete) and space.n <= MOST_FEATURES:
+        columns.append(np.arange(space.n)[:, None] == observations)
+    return np.ascontiguousarray(np.concatenate(columns, dtype=np.float32).T)

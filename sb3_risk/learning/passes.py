@@ -7,20 +7,13 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3_risk.rollouts.rows import Rows, as_tensors, distinct, select
+from sb3_risk.rollouts.rows import Rows, as_tensors, distinct, rows_at_once, select
 
 Steps = np.ndarray | slice
 ALL = slice(None)
 Network = Callable[..., tuple[th.Tensor, ...]]
 
-MOST_NUMBERS = 2**21
-MOST_ROWS = 2**15
 PROBE_ROWS = 1024
-
-
-def rows_at_once(space: spaces.Space) -> int:
-    """How many observations go through a network together. As its input, an image or a one-hot row is far larger."""
-    return int(np.clip(MOST_NUMBERS // spaces.flatdim(space), 1, MOST_ROWS))
 
 
 class Inputs(NamedTuple):

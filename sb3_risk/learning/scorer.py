@@ -8,7 +8,6 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_risk.learning.passes import ALL, Inputs, Steps, Table
-from sb3_risk.learning.settings import OUT_OF_BOUNDS_COST
 from sb3_risk.policies import FORBIDDEN_LOGIT, action_outputs, centre_and_half_range, head_of
 from sb3_risk.rollouts.buffer import EpisodeBuffer
 from sb3_risk.rollouts.rows import Rows
@@ -17,10 +16,10 @@ LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
 
 class Scores(NamedTuple):
-    """Per step: log π(a|s), the entropy of π(·|s), and the exploration bonus, a weighted sum of entropy and barrier.
+    """Per step: log π(a|s), the entropy of π(·|s), and the exploration bonus.
 
-    The barrier keeps pulling where a policy has saturated and entropy's gradient vanishes. It is the mean of log π
-    over all actions or, for a Gaussian, a penalty on a mean outside the bounds, where every sample is clipped alike.
+    The bonus is the weighted entropy, less a cost on a Gaussian's mean that is over one σ outside the bounds. Out
+    there every sample is clipped alike, and no other gradient leads back.
     """
 
     log_probs: th.Tensor
@@ -31,10 +30,10 @@ class Scores(NamedTuple):
 class Scorer:
     """For one batch. `scorer(scorer.take(steps))` gives the `Scores` of those steps."""
 
-    def __init__(self, policy: Any, buffer: EpisodeBuffer, entropy_weight: float = 0, barrier_weight: float = 0):
+    def __init__(self, policy: Any, buffer: EpisodeBuffer, entropy_weight: float = 0, overhang_weight: float = 0):
         self.policy, self.buffer, self._head = policy, buffer, head_of(policy)
         # As numbers, new weights would make a compiled loss compile again.
-        self._weights = th.tensor([entropy_weight, barrier_weight], dtype=th.float32, device=policy.device).unbind()
+        self._weights = th.tensor([entropy_weight, overhang_weight], dtype=th.float32, device=policy.device).unbind()
         columns = buffer.observations, buffer.action_masks, buffer.actions
         self._table = Table(columns, policy.observation_space, policy.device)
 
@@ -54,47 +53,42 @@ class Scorer:
     def _score(self, observations: Rows, masks: th.Tensor | None, actions: th.Tensor) -> tuple[th.Tensor, ...]:
         # On a small network, a torch distribution would cost a third as much again as the layers.
         if self._head == "categorical":
-            log_probs, entropy, barrier = _categorical(action_outputs(self.policy, observations), masks, actions)
-        elif self._head == "gaussian":
-            log_probs, entropy, barrier = _gaussian(self.policy, action_outputs(self.policy, observations), actions)
+            log_probs, entropy = _categorical(action_outputs(self.policy, observations), masks, actions)
+            return log_probs, entropy.detach(), self._weights[0] * entropy
+        if self._head == "gaussian":
+            log_probs, entropy, overhang = _gaussian(self.policy, action_outputs(self.policy, observations), actions)
         else:
-            log_probs, entropy, barrier = _any_distribution(self.policy, observations, masks, actions)
-        return log_probs, entropy.detach(), self._weights[0] * entropy + self._weights[1] * barrier
+            log_probs, entropy, overhang = _any_distribution(self.policy, observations, masks, actions)
+        return log_probs, entropy.detach(), self._weights[0] * entropy - self._weights[1] * overhang
 
 
 def _categorical(outputs: th.Tensor, masks: th.Tensor | None, actions: th.Tensor) -> tuple[th.Tensor, ...]:
     logits = outputs if masks is None else outputs.where(masks.bool(), FORBIDDEN_LOGIT)
     # Laid out as (action, step), since reductions over a short last axis are slow.
     log_all = logits.T.log_softmax(0)
-    barrier = log_all.mean(0) if masks is None else (log_all * masks.T).sum(0) / masks.sum(1).clamp(min=1)
-    return log_all.gather(0, actions[None])[0], -(log_all.exp() * log_all).sum(0), barrier
+    return log_all.gather(0, actions[None])[0], -(log_all.exp() * log_all).sum(0)
 
 
 def _gaussian(policy: Any, means: th.Tensor, actions: th.Tensor) -> tuple[th.Tensor, ...]:
     """`means` are in units of half the action range, from its centre."""
-    noise = ((actions.reshape(means.shape).float() - policy.centre) / policy.half_range - means) / policy.log_std.exp()
+    std = policy.log_std.exp()
+    noise = ((actions.reshape(means.shape).float() - policy.centre) / policy.half_range - means) / std
     normaliser = (policy.log_std + (policy.half_range.log() + LOG_ROOT_TWO_PI)).sum()
     entropy = (normaliser + means.shape[1] / 2).expand(len(means))
-    return -0.5 * (noise * noise).sum(1) - normaliser, entropy, _out_of_bounds(means)
+    return -0.5 * (noise * noise).sum(1) - normaliser, entropy, _overhang(means, std)
 
 
 def _any_distribution(policy: Any, observations: Rows, masks: Any, actions: th.Tensor) -> tuple[th.Tensor, ...]:
     distribution = policy.get_distribution(observations, *([] if masks is None else [masks]))
     discrete = isinstance(policy.action_space, spaces.Discrete)
     log_probs = distribution.log_prob(actions if discrete else actions.reshape(len(actions), -1).float())
-    entropy, barrier = distribution.entropy(), th.zeros_like(log_probs)
-    parts = getattr(distribution, "distributions", None) or distribution.distribution
-    for part in parts if isinstance(parts, list) else [parts]:
-        if isinstance(part, th.distributions.Bernoulli):
-            barrier = barrier + (th.nn.functional.logsigmoid(part.logits) - part.logits / 2).sum(1)
-        elif isinstance(part, th.distributions.Categorical):
-            barrier = barrier + _categorical(part.logits, getattr(part, "masks", None), part.mode)[2]
-        elif isinstance(part, th.distributions.Normal):
-            centre, half_range = map(part.mean.new_tensor, centre_and_half_range(policy.action_space))
-            barrier = barrier + _out_of_bounds((part.mean - centre) / half_range)
-    return log_probs, -log_probs if entropy is None else entropy, barrier
+    entropy, overhang = distribution.entropy(), th.zeros_like(log_probs)
+    if isinstance(normal := getattr(distribution, "distribution", None), th.distributions.Normal):
+        centre, half_range = map(normal.mean.new_tensor, centre_and_half_range(policy.action_space))
+        overhang = _overhang((normal.mean - centre) / half_range, normal.stddev / half_range)
+    return log_probs, -log_probs if entropy is None else entropy, overhang
 
 
-def _out_of_bounds(means: th.Tensor) -> th.Tensor:
-    excess = th.nn.functional.softshrink(means, 1.0)
-    return -OUT_OF_BOUNDS_COST * (excess * excess).sum(1)
+def _overhang(means: th.Tensor, std: th.Tensor) -> th.Tensor:
+    excess = (means.abs() - (1 + std.detach())).relu()
+    return (excess * excess).sum(1)

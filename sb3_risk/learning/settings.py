@@ -1,4 +1,4 @@
-"""Every tuning rule: what a setting left at `None` becomes. They look at sizes and spaces, never at an env's name."""
+"""Every tuned number, and what a setting left at `None` becomes. No rule of learning looks at how an env is written."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,26 +8,61 @@ from gymnasium import spaces
 from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_risk.learning.state import Averages
 from sb3_risk.rollouts.adapters import time_limit
 from sb3_risk.rollouts.batched_env import array_dynamics
 from sb3_risk.rollouts.buffer import EpisodeBuffer, step_bytes
 from sb3_risk.rollouts.collector import BatchSize
 
-#: The share of a run after which the entropy bonus and the barrier are gone.
-EXPLORATION_SHARE = 0.8
-#: The barrier's cost for a Gaussian whose mean is half the action range out of bounds.
-OUT_OF_BOUNDS_COST = 300
-#: The share of a run that the warm-up takes, when it blends and when it sweeps.
-BLEND_SHARE, SWEEP_SHARE = 0.3, 0.7
-#: The share of a sweep that is risk-neutral, and the number of policies that the rest of it compares.
-NEUTRAL_PART, N_CANDIDATES = 0.15, 16
+#: Batches in a run, and the learning rate: for many steps on a batch, and for one or a few.
+MANY_STEPS_PACE, FEW_STEPS_PACE = (250, 3e-3), (800, 5e-3)
+#: Under the first, a batch of long episodes is all noise. Over the second, more updates pay better.
+BATCH_STEPS = 2048, 16_384
+#: A short run gets smaller batches, down to these steps, so as to have this many.
+FEWEST_STEPS, FEWEST_BATCHES = 256, 50
+#: Few enough that 100,000 steps of 1,000-step episodes still give 25 updates.
+FEWEST_EPISODES = 4
+#: Larger minibatches no longer fit the cache.
+N_MINIBATCHES, LARGEST_MINIBATCH = 4, 4096
+#: Beyond this length a batch gets smaller minibatches and more epochs, or the critic lags behind the policy.
+LONG_EPISODE = 50
+#: The clip, and the divergence that the learning rate is cut to hold on each batch, as a narrow Gaussian needs.
+CLIP_RANGE, TARGET_KL = 0.3, 0.03
+#: Where twins make a gradient k times less noisy, it goes k times as far, on 1 / k of the action noise. Up to this.
+WIDEST_REACH = 4
+
+#: The share of a run that searches: without limits, and with them, whose multipliers need the rest to settle.
+SEARCH_SHARE = 0.9, 0.6
+#: The blur at its start, in standard deviations: this, plus the second over the batch's episodes.
+BLUR, FEW_EPISODES = 0.5, 40
+#: How far the returns that u is fitted to are at first drawn in towards their mean.
+DRAW_IN = 0.75
+#: For this share of the search the mean is blended in, or a variance penalty would steer clear of a distant goal.
+BLEND_SHARE = 1 / 3
+
+#: Entropy's weight, in typical advantages: from nearly uniform play to below any signal that a run can resolve.
+HOTTEST, COLDEST = 1.25, 0.0025
+#: How fast that weight's logarithm falls for each share of entropy above its ceiling, and at most, on a batch.
+COOLING_GAIN, FASTEST_COOLING = 3, 0.3
+#: A Gaussian's entropy has no maximum, so it gets only this share of the weight.
+GAUSSIAN_SHARE = 0.2
+#: The learning rate of `log_std`, which has several nats to travel while the mean's own rate is being cut.
+NOISE_RATE = 0.015
+#: How far below its start `log_std` is capped, over a run. Noise is the signal, so most of it stays until the end.
+NOISE_CAP = (0, 0.95, 1), (-0.5, 1.4, 6.5)
+
+#: While the critic is trusted, credit reaches a fifth of an episode, and at most 33 steps, which a landing needs.
+CREDIT_SHARE, LONGEST_CREDIT = 0.2, 33
+#: The mean z² at which the critic is doubted, where pure noise gives 1, and how long evidence against it is kept.
+DOUBT, TRUST_MEMORY = 2, 0.95
+
 #: RiskPPO fits u to this many earlier episodes as well, or to this many batches' worth if that is fewer.
 RECENT_EPISODES, RECENT_BATCHES = 4096, 7
 #: Every algorithm pools enough episodes to have this many in a measure's tail.
 TAIL_EPISODES = 4
 #: The gains of a limit's controller.
 PROPORTIONAL_GAIN, INTEGRAL_GAIN = 15, 80
+#: It aims this many standard errors of the final verdict inside the bound, and sees no error beyond the second.
+LIMIT_MARGIN, LARGEST_ERROR = 5, 0.1
 #: Under limits, the share of training whose weights are averaged, and the share of the budget that judges them.
 CLOSING_SHARE, JUDGING_SHARE = 0.1, 0.1
 #: A default batch of large observations is cut to this size.
@@ -54,23 +89,27 @@ class Arguments(NamedTuple):
 
 
 class UpdateSettings(NamedTuple):
-    """Every value in use in one update. `log_std_drop` is how far below its start a Gaussian's `log_std` is capped."""
+    """Every value in use in one update.
+
+    :param overhang_weight: the cost of a Gaussian's mean straying outside the action's bounds
+    :param tests_critic: whether advantages reach further than `gae_lambda` where the critic is shown to be biased
+    """
 
     learning_rate: float
     critic_learning_rate: float
     entropy_weight: float
-    barrier_weight: float
-    log_std_drop: float
+    overhang_weight: float
     gae_lambda: float
+    tests_critic: bool
     vf_coef: float
     max_grad_norm: float | None
     batch_size: int
     n_epochs: int
     clip_range: float
-    target_kl: float | None
+    target_kl: float
 
     def metrics(self) -> dict[str, float]:
-        in_use = {f"settings/{name}": value for name, value in self._asdict().items() if value is not None}
+        in_use = {f"settings/{name}": float(value) for name, value in self._asdict().items() if value is not None}
         return in_use | {"train/learning_rate": self.learning_rate}
 
 
@@ -95,96 +134,70 @@ def default_estimate_rate(n_episodes: int) -> float:
 class Settings:
     """The plan of one call of `learn`, resolved from the user's arguments, the env and the budget.
 
-    :param sweeps: whether the warm-up sweeps a tail's level
+    :param uncut: the fewest episodes from which the algorithm can see risk
     """
 
-    def __init__(self, given: Arguments, env: VecEnv, budget: int, limited: bool = False, sweeps: bool = False) -> None:
-        self.given, self.budget, self.limited, self.sweeps = given, budget, limited, sweeps
+    def __init__(self, given: Arguments, env: VecEnv, budget: int, limited: bool = False, uncut: int = 1) -> None:
+        self.given, self.budget, self.search_share = given, budget, SEARCH_SHARE[limited]
         self.training_budget = max(1, budget - int(limited * JUDGING_SHARE * budget))
-        self._arrays, self._continuous = bool(array_dynamics(env)), isinstance(env.action_space, spaces.Box)
-        self.narrows = self._continuous and given.stock and given.narrow_noise
-        if not given.many_steps:
-            n_batches, self._rate, self._entropy, self._barrier = 800.0, 5e-3, 0.02, 0.01
-        elif not self._arrays:
-            n_batches, self._rate, self._entropy, self._barrier = 250.0, 3e-3, 0.01, 3e-3
-        else:
-            # A small batch is nearly all overhead here, so a short run takes fewer and bolder updates.
-            # Those saturate the policy sooner, so the barrier grows with them.
-            n_batches = float(np.clip(self.training_budget / 4096, 50, 400))
-            self._rate = self._barrier = min(2e-2, 1.2 / n_batches)
-            self._entropy = 0.01
-        self.batch = self._batch_size(env, n_batches)
+        self.narrows = isinstance(env.action_space, spaces.Box) and given.stock and given.narrow_noise
+        n_batches, self._rate = MANY_STEPS_PACE if given.many_steps else FEW_STEPS_PACE
+        batch = self._batch_size(env, n_batches)
+        # A batch that was kept whole could take all the steps that were to judge the limits.
+        self.batch = batch._replace(fixed=batch.fixed and not limited, uncut=uncut)
+        self._pace, self._progress, self.reach = 1.0, 0.0, 1.0
 
-    def _batch_size(self, env: VecEnv, n_batches: float) -> BatchSize:
+    def _batch_size(self, env: VecEnv, n_batches: int) -> BatchSize:
         n_episodes, n_steps = self.given.n_episodes, (self.given.n_steps or 0) * env.num_envs
         if n_episodes:
-            return BatchSize(n_episodes, n_steps, n_steps, 1 if self._arrays else env.num_envs)
+            return BatchSize(n_episodes, n_steps, n_steps, 1 if array_dynamics(env) else env.num_envs)
         if n_steps:
             # The margin makes a second round rare, so that the batch's size seldom depends on its own episodes.
             return BatchSize(2, math.ceil(1.05 * n_steps), n_steps, env.num_envs)
-        # A short run gets small batches, not few.
-        steps = int(np.clip(self.training_budget / n_batches, 256, 65_536))
+        least = min(BATCH_STEPS[0], self.training_budget / FEWEST_BATCHES) * self.given.many_steps
+        steps = int(np.clip(self.training_budget / n_batches, max(FEWEST_STEPS, least), BATCH_STEPS[1]))
         steps = min(steps, MOST_BATCH_BYTES // step_bytes(env.observation_space))
-        return BatchSize(8, steps, steps // 2, env.num_envs, fixed=False)
+        return BatchSize(FEWEST_EPISODES, steps, steps // 2, env.num_envs, fixed=False)
 
     def for_update(
-        self, buffer: EpisodeBuffer, progress: float, remaining: float, averages: Averages
+        self, buffer: EpisodeBuffer, progress: float, remaining: float, temperature: float = 0, precision: float = 1
     ) -> UpdateSettings:
-        """`progress` runs from 0 to 1 over this call's training. `remaining` is SB3's, for the user's schedules."""
-        given, twinned = self.given, buffer.twinned
-        rate = self._rate * (1 - progress) * math.exp(-self._log_std_drop(progress, twinned) / 2)
-        critic_rate = max(3e-3, self._rate / 2) * (1 - 0.9 * progress)
+        """The values for this batch.
+
+        :param progress: from 0 to 1 over this call's training
+        :param remaining: SB3's progress, for the user's schedules
+        :param temperature: entropy's weight, unless the user gave one
+        :param precision: how many times less noisy twins have made the advantages
+        """
+        given, self._progress, self.reach = self.given, progress, float(np.clip(precision, 1, WIDEST_REACH))
+        self._pace = min(self._pace, 1 - progress)
+        rate, critic_rate = self._rate * self._pace, MANY_STEPS_PACE[1] * (1 - 0.9 * progress)
         if given.learning_rate is not None:
             rate = FloatSchedule(given.learning_rate)(remaining)
             # For a paper's algorithm it is the paper's η, which can be far too large for a critic.
             critic_rate = rate if given.many_steps else critic_rate
-        entropy, barrier = self._bonus_weights(progress)
-        if given.ent_coef is not None:
-            entropy, barrier = FloatSchedule(given.ent_coef)(remaining), 0.0
-        # Long episodes of a slow env are few, so each is used more. On short ones that would only fit their noise.
-        dear = not self._arrays and buffer.mean_length > 50
-        minibatch = min(128 * math.ceil(buffer.pos / (4 if given.many_steps else 2) / 128), 1024 if dear else 4096)
-        gae_lambda = _gae_lambda(buffer, averages.kurtosis("return_spread", buffer.episode_returns))
-        batch_end = min(1.0, progress + buffer.pos / self.training_budget / 2)
+        # A batch that is small, or holds few episodes because they are long, is used more.
+        long = buffer.mean_length > LONG_EPISODE
+        n_epochs = given.n_epochs or (4 if long or buffer.pos <= 2 * LARGEST_MINIBATCH else 2)
+        n_minibatches = round(buffer.pos / LARGEST_MINIBATCH * (4 if long else 1))
+        n_minibatches = max(n_minibatches, N_MINIBATCHES if given.many_steps else N_MINIBATCHES // 2)
+        credit = min(LONGEST_CREDIT, 1 + CREDIT_SHARE * buffer.mean_length)
         return UpdateSettings(
             learning_rate=rate,
             critic_learning_rate=critic_rate,
-            entropy_weight=entropy,
-            barrier_weight=barrier,
-            log_std_drop=self._log_std_drop(batch_end, twinned),
-            gae_lambda=gae_lambda if given.gae_lambda is None else given.gae_lambda,
+            entropy_weight=temperature if given.ent_coef is None else FloatSchedule(given.ent_coef)(remaining),
+            overhang_weight=float(given.ent_coef is None),
+            gae_lambda=1 - 1 / credit if given.gae_lambda is None else given.gae_lambda,
+            tests_critic=given.gae_lambda is None,
             vf_coef=given.vf_coef,
             max_grad_norm=given.max_grad_norm,
-            batch_size=given.batch_size or minibatch,
-            n_epochs=(given.n_epochs or (4 if dear else 2)) if given.many_steps else 1,
-            # A narrow Gaussian leaves the usual range at the slightest move, and twins give a gradient to follow.
-            clip_range=FloatSchedule(given.clip_range or (1.0 if twinned else 0.2))(remaining),
-            # The clip alone does not hold a narrow Gaussian: one step too many, and its likelihood ratios explode.
-            target_kl=given.target_kl or (0.03 if self._continuous else None),
+            batch_size=given.batch_size or math.ceil(buffer.pos / n_minibatches),
+            n_epochs=n_epochs if given.many_steps else 1,
+            clip_range=FloatSchedule(given.clip_range or CLIP_RANGE * math.sqrt(self.reach))(remaining),
+            target_kl=given.target_kl or 2 * TARGET_KL * self.reach,
         )
 
-    def _bonus_weights(self, progress: float) -> tuple[float, float]:
-        fade = 1 - progress / EXPLORATION_SHARE
-        if self._continuous:
-            return 0.0, self._barrier * max(0.0, fade)
-        if fade < 0 and self.sweeps and not self.limited:
-            # Above its tail CVaR has no gradient to remove what randomness is left, so entropy becomes a cost.
-            return 12 * self._entropy * fade, 0.0
-        return self._entropy * max(0.0, fade), self._barrier * max(0.0, fade)
-
-    def _log_std_drop(self, progress: float, twinned: bool) -> float:
-        """Without twins the signal fades with the noise, so the cap waits. The learning rate narrows with it."""
-        return (3.0 * progress if twinned else 3.5 * progress**4) if self.narrows else 0.0
-
-
-def _gae_lambda(buffer: EpisodeBuffer, kurtosis: float) -> float:
-    """Credit reaches about a sixth of an episode before the critic takes over.
-
-    Where rare losses dominate the returns, they dominate the critic's fit too. Its error on ordinary steps can then
-    reverse an advantage, so credit reaches further.
-
-    Twins leave so little noise that the critic's bias would outweigh it, so there credit reaches all the way.
-    """
-    if buffer.twinned:
-        return 1.0 if buffer.mean_length <= 100 else 0.99
-    return float(np.clip(1 - 1 / max(buffer.mean_length / 6, kurtosis / 25), 0.5, 0.97))
+    def hold_divergence(self, kl: float) -> None:
+        """Given how far the last update moved the policy, adjust the default learning rate: fast down, slowly up."""
+        wanted = TARGET_KL * self.reach * (1 - self._progress)
+        self._pace *= float(np.clip((wanted / max(kl, 1e-12)) ** 0.25, 0.5, 1.2))

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-SLOW_RATE = 0.05
+# Slow enough that one rare loss is not divided by its own size.
+RATE = 0.1
 
 
 class Stateful:
@@ -29,22 +30,17 @@ class Stateful:
 class Averages(dict[str, list[float]]):
     """Named moving averages, as [mean, count] pairs. Each starts as a plain mean."""
 
-    def mean(self, name: str, value: float, rate: float) -> float:
+    def mean(self, name: str, value: float) -> float:
         """Take `value` in, and return the average."""
         mean, count = self.get(name, (0.0, 0))
-        mean += max(rate, 1 / (count + 1)) * (float(value) - mean)
+        mean += max(RATE, 1 / (count + 1)) * (float(value) - mean)
         self[name] = [mean, count + 1]
         return mean
 
-    def size(self, name: str, values: np.ndarray) -> float:
-        """A slow root mean square, or 1 while that is 0.
+    def size(self, name: str, values: np.ndarray | None = None) -> float:
+        """Take in any `values`, and return a slow root mean square, or 1 while that is 0.
 
         Dividing by one batch's own would shrink the step just when a rare loss appears, and so favour the risk.
         """
-        return math.sqrt(self.mean(name, np.square(values).mean(), SLOW_RATE)) or 1.0
-
-    def kurtosis(self, name: str, values: np.ndarray) -> float:
-        """A slow kurtosis: 3 for a normal sample, and about n where one value in n makes all of the spread."""
-        squares = np.square(values - values.mean())
-        second, fourth = (self.mean(f"{name}_{power}", (squares**power).mean(), SLOW_RATE) for power in (1, 2))
-        return fourth / second / second if second else 0.0
+        square = self.get(name, [0.0])[0] if values is None else self.mean(name, np.square(values).mean())
+        return math.sqrt(square) or 1.0

@@ -1,107 +1,69 @@
-"""Brings risk aversion in gradually, so that a policy finds what bold play pays before it learns to be careful.
+"""The search over a measure's local optima. It is the same for every measure, and knows none by its class.
 
-Most measures are blended in. CVaR is the best of b + E[min(R − b, 0)] / α over the level b, and its gradient holds b
-at the α-quantile. Where returns tie, that quantile sticks at any common return, so each is a local optimum. For CVaR
-the warm-up therefore sweeps b down through all the levels that could be best, and goes back to the best policy.
+Where returns tie, a tail's edge sticks at any common return, so each is a local optimum with no gradient out of it.
+The search therefore starts on a blurred problem, which has one, and sharpens it until it is the real one.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
-from torch import nn
 
-from sb3_risk.learning.settings import BLEND_SHARE, N_CANDIDATES, NEUTRAL_PART, SWEEP_SHARE
+from sb3_risk.learning.settings import BLEND_SHARE, BLUR, DRAW_IN, FEW_EPISODES
 from sb3_risk.learning.state import Averages, Stateful
-from sb3_risk.measures import CVaR, Mean, MeanCVaR, RiskMeasure
+from sb3_risk.measures import Mean, RiskMeasure
 
-
-def needs_sweep(measure: RiskMeasure) -> bool:
-    return isinstance(measure, CVaR | MeanCVaR) and measure.alpha < 1
-
-
-class Candidate(NamedTuple):
-    """The networks at the end of a stretch of the sweep, with the returns played during it."""
-
-    stretch: int
-    returns: list[np.ndarray]
-    states: list[dict]
+# Quadrature for a standard normal.
+NODES = np.linspace(-3, 3, 13)
+NODE_WEIGHTS = np.exp(-(NODES**2) / 2) / np.exp(-(NODES**2) / 2).sum()
 
 
 class WarmUp(Stateful):
     """`progress` runs from 0 to 1 within one call of `learn`, however short. Later calls go on from there."""
 
-    saved = ("progress", "best_mean", "averages")
+    saved = ("progress", "averages")
 
     def __init__(self) -> None:
         self.progress, self.averages = 0.0, Averages()
-        self.best_mean: float | None = None
-        self._candidates: list[Candidate] = []
 
-    def begin(self, measures: Sequence[RiskMeasure], share: float | None, afresh: bool) -> None:
-        """`measures` are the objective and then those of the limits. `share` is how much of the run to take."""
-        risk = measures[0]
-        self.sweeps, self._blends = any(map(needs_sweep, measures)), not needs_sweep(risk)
-        self._share = (SWEEP_SHARE if self.sweeps else BLEND_SHARE) if share is None else share
+    def begin(self, measures: Sequence[RiskMeasure], share: float, afresh: bool) -> None:
+        """`share` is how much of the run to take."""
+        self._share = share
         if afresh:
-            self.progress, self.best_mean, self._candidates = 0.0, None, []
-        neutral = risk == Mean() or getattr(risk, "risk_aversion", None) == 0
-        if self._share == 0 or (neutral and not self.sweeps):
+            self.progress = 0.0
+        if share == 0 or all(each == Mean() or getattr(each, "risk_aversion", None) == 0 for each in measures):
             self.progress = 1.0
 
-    def advance(self, returns: np.ndarray, share_of_run: float) -> None:
+    def advance(self, share_of_run: float) -> None:
         if self.progress < 1:
             self.progress = min(1.0, self.progress + share_of_run / self._share + 1e-12)
-            mean = self.averages.mean("return", returns.mean(), rate=0.3)
-            self.best_mean = mean if self.best_mean is None else max(mean, self.best_mean)
 
-    def influence(self, measure: Any, returns: np.ndarray) -> np.ndarray:
-        """The measure's influence or, during the sweep, that with b where the sweep has it."""
-        if self.progress == 1 or not needs_sweep(measure):
-            return measure.influence(returns)
-        if self.progress <= NEUTRAL_PART:
-            return returns - returns.mean()
-        # The best b is at least the best CVaR. Its policy's mean is at least α·CVaR + (1 − α)·b, which caps it.
-        lowest = CVaR(measure.alpha)(returns)
-        highest = (self.best_mean - measure.alpha * lowest) / (1 - measure.alpha)
-        level = np.interp(self.progress, [NEUTRAL_PART, 1], [highest, lowest])
-        influence = measure.influence(np.append(returns, level), weights=np.append(np.zeros_like(returns), 1))
-        return influence[:-1] - influence[-1]
+    @property
+    def risk_share(self) -> float:
+        """How much of the blend is the objective, and not the mean."""
+        return min(1.0, self.progress / BLEND_SHARE)
+
+    def influence(self, measure: RiskMeasure, pool: np.ndarray, n_episodes: int) -> np.ndarray:
+        """E u(R + δZ) for each pooled return, with u fitted to the pool drawn in towards its mean and blurred alike.
+
+        Drawing in judges an episode against the narrower returns of a careful policy, which starts a tail's edge high.
+        A batch of few episodes gets a wider blur, since it cannot afford to learn from its tail alone.
+        """
+        if self.progress == 1 or measure == Mean():
+            return measure.influence(pool)
+        returns, position, counts = np.unique(pool, return_inverse=True, return_counts=True)
+        reference = returns + DRAW_IN * (1 - self.progress) * (pool.mean() - returns)
+        width = pool.std() * (BLUR + FEW_EPISODES / n_episodes) * (1 - self.progress)
+        points = np.append(returns, reference)[:, None] + width * NODES
+        # Next to no weight, and not none, since a measure may have no gradient at a probability of 0.
+        weights = np.append(1e-9 * counts, counts)[:, None] * NODE_WEIGHTS
+        blurred = measure.influence(points.ravel(), weights.ravel()).reshape(points.shape) @ NODE_WEIGHTS
+        # A measure such as log utility is not defined as far out as the blur goes.
+        return blurred[position] if np.isfinite(blurred).all() else measure.influence(pool)
 
     def blend(self, utilities: np.ndarray, returns: np.ndarray) -> np.ndarray:
-        """A mix of the utilities and the plain returns, brought to one scale."""
-        if self.progress == 1 or not self._blends:
+        """A mix of centred utilities and the plain returns, brought to one scale."""
+        if self.risk_share == 1:
             return utilities
-        surprises = returns - self.averages["return"][0]
-        variances = (
-            self.averages.mean("unblended", utilities.var(), 0.1),
-            self.averages.mean("surprise", surprises.var(), 0.1),
-        )
-        gain = math.sqrt(variances[0] / variances[1]) if all(variances) else 1.0
-        return self.progress * utilities + (1 - self.progress) * gain * surprises
-
-    def follow_sweep(
-        self, returns: np.ndarray, networks: list[nn.Module], score: Callable[[np.ndarray], float]
-    ) -> bool:
-        """Note the networks after an update. At the sweep's end, go back to the best of them and return True."""
-        if not self.sweeps or self.progress <= NEUTRAL_PART or (self.progress == 1 and not self._candidates):
-            return False
-
-        def best() -> Candidate:
-            # Reversed, so that the most trained candidate wins a tie.
-            return max(reversed(self._candidates), key=lambda candidate: score(np.concatenate(candidate.returns)))
-
-        stretch, earlier = int(np.interp(self.progress, [NEUTRAL_PART, 1], [0, N_CANDIDATES - 1e-9])), []
-        if self._candidates and self._candidates[-1].stretch == stretch:
-            earlier = self._candidates.pop().returns
-        elif self._candidates:
-            self._candidates = [best()]
-        states = [{name: value.clone() for name, value in network.state_dict().items()} for network in networks]
-        self._candidates.append(Candidate(stretch, [*earlier, returns], states))
-        if self.progress == 1:
-            for network, state in zip(networks, best().states, strict=True):
-                # Going back to earlier weights does not bring their action noise back.
-                network.load_state_dict({name: state[name] for name in state if name != "log_std"}, strict=False)
-            self._candidates = []
-        return self.progress == 1
+        surprises = returns - self.averages.mean("return", returns.mean())
+        gain = self.averages.size("utility", utilities) / self.averages.size("surprise", surprises)
+        return self.risk_share * utilities + (1 - self.risk_share) * gain * surprises

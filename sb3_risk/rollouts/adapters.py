@@ -33,10 +33,14 @@ class View(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """What a policy did in each lane. Continuous actions are not yet clipped."""
+    """What a policy did in each lane. Continuous actions are not yet clipped.
+
+    `deviations` are a few numbers that say how each action differed from the expected one. Their expectation is 0.
+    """
 
     actions: np.ndarray
     log_probs: np.ndarray | None = None
+    deviations: np.ndarray | None = None
 
 
 class Step(NamedTuple):

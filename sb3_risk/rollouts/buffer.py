@@ -18,8 +18,8 @@ class EpisodeBuffer(RolloutBuffer):
     """After `finish`, per-step arrays hold episode 0's steps in order, then episode 1's, and so on.
 
     Besides SB3's `observations`, `actions`, `rewards`, `log_probs` and `advantages`, there are per step
-    `action_masks`, `elapsed` and `return_so_far`, and per episode `episode_returns` (discounted by `gamma`, in
-    float64), `episode_lengths`, `first_steps` and `last_steps`.
+    `deviations`, `action_masks`, `elapsed` and `return_so_far`, and per episode `episode_returns` (discounted by
+    `gamma`, in float64), `episode_lengths`, `first_steps` and `last_steps`.
     """
 
     def reset(self) -> None:
@@ -71,30 +71,19 @@ class EpisodeBuffer(RolloutBuffer):
         # NumPy sorts 16-bit integers by radix, in linear time.
         order = np.argsort(episodes.astype(np.min_scalar_type(self.round_start)), kind="stable")  # type: ignore[union-attr]
         self.observations = each_array(lambda values: _reordered(values, order), self.observations)
-        self.actions, self.log_probs, self.action_masks, self.elapsed, self.return_so_far, self.rewards, returns = (
-            select(tuple(columns), order)
-        )
+        self.actions, self.log_probs, self.deviations, self.action_masks, *rest = select(tuple(columns), order)
+        self.elapsed, self.return_so_far, self.rewards, returns = rest
         check_finite("observation", self.observations)
         check_finite("reward", self.rewards)
         self.first_steps = np.flatnonzero(self.elapsed == 0)
         self.episode_lengths = np.diff(self.first_steps, append=self.pos)
         self.last_steps = self.first_steps + self.episode_lengths - 1
         self.episode_returns = returns[self.last_steps]
-        # Twins of unequal length have lost step with each other's luck.
-        self.twin_rounds = [
-            (first, count)
-            for first, count in self.twin_rounds
-            if np.array_equal(*self.episode_lengths[first : first + 2 * count].reshape(2, -1))
-        ]
         self.buffer_size, self.full = self.pos, True
 
     @property
     def mean_length(self) -> float:
         return self.pos / self.n_episodes
-
-    @property
-    def twinned(self) -> bool:
-        return bool(self.twin_rounds)
 
     def per_step(self, per_episode: np.ndarray) -> np.ndarray:
         return per_episode.repeat(self.episode_lengths)

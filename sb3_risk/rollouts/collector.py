@@ -19,6 +19,7 @@ class BatchSize(NamedTuple):
 
     :param lanes: its episodes are rounded up to a multiple of this
     :param fixed: whether the user chose it. If not, the budget may cut or stretch the last batch.
+    :param uncut: the episodes that no budget cuts it below
     """
 
     episodes: int
@@ -26,6 +27,7 @@ class BatchSize(NamedTuple):
     least_steps: int = 0
     lanes: int = 1
     fixed: bool = True
+    uncut: int = 1
 
 
 class Collector:
@@ -110,8 +112,10 @@ class Collector:
         buffer, size = self.buffer, self.size
         full = buffer.n_episodes >= size.episodes and buffer.pos >= size.least_steps
         # What is left after the last full batch joins it, since a few stray episodes would be all noise.
-        if (full and (size.fixed or 2 * steps_left >= buffer.pos)) or (steps_left <= 0 and not size.fixed):
+        if full and (size.fixed or 2 * steps_left >= buffer.pos):
             return 0
+        if steps_left <= 0 and not size.fixed:
+            return max(0, size.uncut - buffer.n_episodes)
         length = buffer.mean_length if buffer.n_episodes else self.mean_length
         wanted_steps = steps_left if full else size.steps - buffer.pos
         wanted = max(size.episodes - buffer.n_episodes, math.ceil(wanted_steps / length) if length else 1)

@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 
 #: An array with one row per lane or step, or a dict or tuple of them. `None` stands for a column that is absent.
 Rows = Any
 
+MOST_NUMBERS = 2**21
+MOST_ROWS = 2**15
 _HASH_WEIGHTS = np.random.default_rng(0).integers(2**64, size=1024, dtype=np.uint64)
 
 
@@ -34,6 +37,11 @@ def select(rows: Rows, index: Any) -> Rows:
 
 def as_tensors(rows: Rows, device: th.device) -> Rows:
     return each_array(lambda values: th.as_tensor(values, device=device), rows)
+
+
+def rows_at_once(space: spaces.Space) -> int:
+    """How many observations go through a network together. As its input, an image or a one-hot row is far larger."""
+    return int(np.clip(MOST_NUMBERS // spaces.flatdim(space), 1, MOST_ROWS))
 
 
 def distinct(rows: Rows) -> tuple[np.ndarray, np.ndarray] | None:

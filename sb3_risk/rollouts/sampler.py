@@ -15,10 +15,11 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from sb3_risk.policies import FORBIDDEN_LOGIT, StandardizingExtractor, action_outputs, head_of, standardized
 from sb3_risk.rollouts.adapters import Choice, View
-from sb3_risk.rollouts.rows import Rows, as_tensors, distinct, select
+from sb3_risk.rollouts.rows import Rows, as_tensors, distinct, rows_at_once, select
 
 # With fewer, looking for repeated observations takes longer than passing them all.
 MANY_LANES = 256
+MOST_DEVIATIONS = 8
 
 
 class Sampler:
@@ -27,14 +28,23 @@ class Sampler:
     def __init__(self, policy: Any, rng: np.random.Generator) -> None:
         self.policy, self.rng, self.space = policy, rng, policy.action_space
         self._head = head_of(policy) if policy.device.type == "cpu" else None
-        self._repeats = True
+        self._repeats, self._most_lanes = True, rows_at_once(policy.observation_space)
         self._layers = _numpy_layers(policy) if self._head else None
+        if self._head == "categorical":
+            # Cosines in the action's index stand in for a column for each action.
+            angles = np.pi * (np.arange(self.space.n) + 0.5) / self.space.n
+            self._shapes = np.cos(np.outer(angles, np.arange(1, np.clip(self.space.n, 2, MOST_DEVIATIONS + 1)))).astype(
+                np.float32
+            )
         if self._head == "gaussian":
             self._centre, self._unit = policy.centre.numpy(), policy.half_range.numpy()
             self._std = self._unit * policy.log_std.detach().exp().numpy()
             self._log_height = -float(np.log(math.sqrt(2 * math.pi) * self._std).sum())
 
     def __call__(self, view: View) -> Choice:
+        if (n_lanes := len(view.elapsed)) > (size := self._most_lanes):
+            parts = [self(View(*select(view, slice(at, at + size)))) for at in range(0, n_lanes, size)]
+            return Choice(*map(np.concatenate, zip(*parts, strict=True)))
         if self._head == "categorical":
             return self._categorical(self._outputs(view), view.masks)
         if self._head == "gaussian":
@@ -42,22 +52,28 @@ class Sampler:
         with th.no_grad():
             masks = [] if view.masks is None else [view.masks]
             distribution = self.policy.get_distribution(as_tensors(view.observations, self.policy.device), *masks)
-            actions = distribution.sample()
-            return Choice(self._shaped(actions.cpu().numpy()), distribution.log_prob(actions).cpu().numpy())
+            actions, others = distribution.sample(), distribution.sample()
+            deviations = (actions.float() - others.float()).reshape(len(actions), -1)[:, :MOST_DEVIATIONS]
+            log_probs = distribution.log_prob(actions)
+        return Choice(self._shaped(actions.cpu().numpy()), log_probs.cpu().numpy(), deviations.cpu().numpy())
 
     def _categorical(self, outputs: np.ndarray, masks: np.ndarray | None) -> Choice:
         # Laid out as (action, lane), since reductions over a short last axis are slow.
         logits = (outputs if masks is None else np.where(masks, outputs, np.float32(FORBIDDEN_LOGIT))).T.copy()
         logits -= logits.max(0)
-        cumulative = np.exp(logits).cumsum(0)
+        odds = np.exp(logits)
+        cumulative = odds.cumsum(0)
         total = cumulative[-1]
         actions = (cumulative <= self.rng.random(len(total)) * total).sum(0)
-        return Choice(actions, logits[actions, np.arange(len(total))] - np.log(total))
+        deviations = self._shapes.take(actions, axis=0) - (odds / total).T.dot(self._shapes)
+        return Choice(actions, logits[actions, np.arange(len(total))] - np.log(total), deviations)
 
     def _gaussian(self, means: np.ndarray) -> Choice:
         noise = self.rng.standard_normal(means.shape, np.float32)
         actions = self._centre + self._unit * means + self._std * noise
-        return Choice(self._shaped(actions), self._log_height - 0.5 * (noise * noise).sum(1))
+        return Choice(
+            self._shaped(actions), self._log_height - 0.5 * (noise * noise).sum(1), noise[:, :MOST_DEVIATIONS]
+        )
 
     def _shaped(self, actions: np.ndarray) -> np.ndarray:
         return actions.reshape(-1, *self.space.shape).astype(self.space.dtype, copy=False)
