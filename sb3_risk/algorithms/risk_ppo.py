@@ -26,7 +26,8 @@ class RiskPPO(EpisodicAlgorithm):
 
     :param risk: the objective; by default the mean
     :param limits: bounds that the returns must meet. `learn` ends by judging them, in `verdicts`.
-    :param batch_size: steps per minibatch; by default a quarter of the batch, or about 4,096 if that is less (1,024 for long episodes)
+    :param batch_size: steps per minibatch; by default a quarter of the batch, up to about 4,096, or 1,024 for
+        long episodes
     :param n_epochs: by default 4, or 2 on a batch of over 8,192 steps of short episodes
     """
 
