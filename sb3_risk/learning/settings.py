@@ -1,4 +1,4 @@
-"""Every tuned number, and what a setting left at `None` becomes. No rule of learning looks at how an env is written."""
+"""The tuned numbers, and what a setting left at `None` becomes. No rule of learning looks at how an env is written."""
 
 import math
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ N_MINIBATCHES, LARGEST_MINIBATCH = 4, 4096
 LONG_EPISODE = 50
 #: The clip, and the divergence that the learning rate is cut to hold on each batch, as a narrow Gaussian needs.
 CLIP_RANGE, TARGET_KL = 0.3, 0.03
-#: Where twins make a gradient k times less noisy, it goes k times as far, on 1 / k of the action noise. Up to this.
+#: Where twins make a gradient k times less noisy, it goes k times as far, up to this.
 WIDEST_REACH = 4
 
 #: The share of a run that searches: without limits, and with them, whose multipliers need the rest to settle.
@@ -145,7 +145,7 @@ class Settings:
         batch = self._batch_size(env, n_batches)
         # A batch that was kept whole could take all the steps that were to judge the limits.
         self.batch = batch._replace(fixed=batch.fixed and not limited, uncut=uncut)
-        self._pace, self._progress, self.reach = 1.0, 0.0, 1.0
+        self._pace, self._progress, self._reach = 1.0, 0.0, 1.0
 
     def _batch_size(self, env: VecEnv, n_batches: int) -> BatchSize:
         n_episodes, n_steps = self.given.n_episodes, (self.given.n_steps or 0) * env.num_envs
@@ -169,7 +169,7 @@ class Settings:
         :param temperature: entropy's weight, unless the user gave one
         :param precision: how many times less noisy twins have made the advantages
         """
-        given, self._progress, self.reach = self.given, progress, float(np.clip(precision, 1, WIDEST_REACH))
+        given, self._progress, self._reach = self.given, progress, float(np.clip(precision, 1, WIDEST_REACH))
         self._pace = min(self._pace, 1 - progress)
         rate, critic_rate = self._rate * self._pace, MANY_STEPS_PACE[1] * (1 - 0.9 * progress)
         if given.learning_rate is not None:
@@ -193,11 +193,11 @@ class Settings:
             max_grad_norm=given.max_grad_norm,
             batch_size=given.batch_size or math.ceil(buffer.pos / n_minibatches),
             n_epochs=n_epochs if given.many_steps else 1,
-            clip_range=FloatSchedule(given.clip_range or CLIP_RANGE * math.sqrt(self.reach))(remaining),
-            target_kl=given.target_kl or 2 * TARGET_KL * self.reach,
+            clip_range=FloatSchedule(given.clip_range or CLIP_RANGE * math.sqrt(self._reach))(remaining),
+            target_kl=given.target_kl or 2 * TARGET_KL * self._reach,
         )
 
     def hold_divergence(self, kl: float) -> None:
         """Given how far the last update moved the policy, adjust the default learning rate: fast down, slowly up."""
-        wanted = TARGET_KL * self.reach * (1 - self._progress)
+        wanted = TARGET_KL * self._reach * (1 - self._progress)
         self._pace *= float(np.clip((wanted / max(kl, 1e-12)) ** 0.25, 0.5, 1.2))
