@@ -34,9 +34,9 @@ class RiskPPO(EpisodicAlgorithm):
 
     :param risk: the objective; by default the mean
     :param limits: bounds that the episodes must meet. `learn` ends by judging them, in `verdicts`.
-    :param batch_size: steps per minibatch; by default a quarter of the batch, up to about 4,096, or 1,024 for
-        long episodes
-    :param n_epochs: by default 4, or 2 on a batch of over 8,192 steps of short episodes
+    :param batch_size: steps per minibatch; by default a quarter of the batch, up to about 4,096, or 1,024 if it
+        holds under 100 episodes
+    :param n_epochs: by default 4, or 2 on a batch of over 8,192 steps and 100 episodes
     :param use_sde: gSDE (Raffin et al. 2021), with each step scored by its own marginal likelihood, as in PPO
     :param sde_sample_freq: how many steps one draw of its noise lasts; by default `n_steps`, or else an episode
     """

@@ -24,8 +24,9 @@ FEWEST_STEPS, FEWEST_BATCHES = 256, 50
 FEWEST_EPISODES = 4
 #: Larger minibatches no longer fit the cache.
 N_MINIBATCHES, LARGEST_MINIBATCH = 4, 4096
-#: Beyond this length a batch gets smaller minibatches and more epochs, or the critic lags behind the policy.
-LONG_EPISODE = 50
+#: A batch of fewer episodes gets smaller minibatches and more epochs, or the critic lags behind the policy.
+#: With more episodes, those further steps would only fit the batch's luck.
+MANY_EPISODES = 100
 #: The clip, and the divergence that the learning rate is cut to hold on each batch, as a narrow Gaussian needs.
 CLIP_RANGE, TARGET_KL = 0.3, 0.03
 #: Where twins make a gradient k times less noisy, it goes k times as far, up to this.
@@ -189,7 +190,7 @@ class Settings:
             # For a paper's algorithm it is the paper's η, which can be far too large for a critic.
             critic_rate = rate if given.many_steps else critic_rate
         # A batch that is small, or holds few episodes because they are long, is used more.
-        long = buffer.mean_length > LONG_EPISODE
+        long = buffer.n_episodes < MANY_EPISODES
         n_epochs = given.n_epochs or (4 if long or buffer.pos <= 2 * LARGEST_MINIBATCH else 2)
         n_minibatches = round(buffer.pos / LARGEST_MINIBATCH * (4 if long else 1))
         n_minibatches = max(n_minibatches, N_MINIBATCHES if given.many_steps else N_MINIBATCHES // 2)
