@@ -20,6 +20,7 @@ from sb3_risk import Limit, RiskDQN, RiskEvalCallback, RiskSAC, evaluate_risk, f
 from sb3_risk.measures import CVaR, Mean, MeanGini, MeanVariance, Probability, Sharpe, Spectral, Std, VaR
 from sb3_risk.outcomes import Cost, Drawdown, Final
 from sb3_risk.replay.family import CENTRE
+from sb3_risk.replay.networks import N_CONTEXT
 from sb3_risk.rollouts.batched_env import BatchedVecEnv
 from sb3_risk_envs import ArrayEnv, Dynamics
 from tests.helpers import Masked, Scripted, weights
@@ -58,6 +59,18 @@ class Bets(Dynamics):
         return state["time"][:, None].astype(np.float32)
 
 
+class Loan(Bets):
+    """The first stake pays itself at once, and costs three times as much two steps later."""
+
+    horizon = 3
+
+    def step(self, state, actions, rng):
+        borrowed = actions.reshape(-1) * (state["time"] == 0)
+        state["cost"], state["time"] = state["cost"] + borrowed, state["time"] + 1
+        ended = state["time"] == 3
+        return borrowed - 3 * state["cost"] * ended, ended
+
+
 def stakes(model):
     return model.predict(np.array([[0], [1]], np.float32))[0].ravel()
 
@@ -75,6 +88,14 @@ def test_one_run_avoids_the_tail_and_gives_the_bolder_levels(algorithm):
     assert stakes(reloaded(model).at(Mean())).min() > 0.8, "the critic chooses where there is no env"
     with pytest.raises(ValueError, match="not a level of the family that was trained, which is that of CVaR"):
         model.at(MeanVariance(1))
+
+
+@both
+def test_a_debt_that_no_observation_shows_is_traced_to_its_cause(algorithm):
+    env = BatchedVecEnv(Loan(ACTIONS[algorithm]), 16)
+    model = algorithm("MlpPolicy", env, **BRIEF).learn(2500)
+    assert stakes(model)[0] < 0.1
+    np.testing.assert_array_equal(reloaded(model).debts.effects, model.debts.effects)
 
 
 def test_a_limit_on_a_cost_binds_and_moves_with_at():
@@ -245,7 +266,7 @@ def test_what_cannot_be_done_rightly_is_refused(settings, message):
 
 def test_a_new_unit_rescales_each_outcomes_quantiles_and_not_its_chance():
     policy = tiny(RiskDQN, ArrayEnv(Bets(ACTIONS[RiskDQN])), risk=Mean() - Mean().of(Cost())).policy
-    inputs = th.ones(1, 1), th.tensor([3]), th.ones(1, 2)
+    inputs = th.ones(1, 1), th.tensor([3]), th.ones(1, N_CONTEXT)
     before = policy.forecasts(policy.critic_target[0], *inputs)
     policy.convert(th.tensor([2.0, 0.5]))
     before[..., :-1] *= th.tensor([[2.0], [0.5]])

@@ -12,6 +12,7 @@ from sb3_risk.measures.sample import Sample
 from sb3_risk.outcomes import Cost, Final, Total
 from sb3_risk.replay.bursts import Bursts
 from sb3_risk.replay.closing import Closing
+from sb3_risk.replay.debts import Debts
 from sb3_risk.replay.family import CENTRE, MOVES, N_MEMBERS, NEUTRAL, SLICES, Family, sliced
 from sb3_risk.replay.forecast import N_CALM, N_OUTPUTS, N_SHOCKED, SHOCK_UNIT, Forecast
 from sb3_risk.replay.frame import Frame
@@ -56,6 +57,57 @@ def test_a_stretch_stops_at_an_end_at_a_cut_and_at_the_newest_step_of_a_full_buf
     assert replayed.carry.ravel().tolist() == [0, 0, 0, 0.25, 0.5, 0.25, 0.5]
     assert replayed.end.observations.ravel().tolist() == [5, 5, 5, 7, 7, 9, 9]
     assert ledger.finished().tolist() == [[3]]
+
+
+def played(n_rows, capacity, n_lanes=3, longest=7):
+    """A ledger of random choices among three, in uneven episodes, some of them cut. Also each one's rows and lane."""
+    rng, buffer = (
+        np.random.default_rng(0),
+        ReplayBuffer(capacity, spaces.Discrete(1), spaces.Discrete(3), "cpu", n_lanes),
+    )
+    ledger, elapsed, episodes = Ledger(buffer, 1.0, [], 0), np.zeros(n_lanes, int), []
+    for row in range(n_rows):
+        stops = (rng.random(n_lanes) < 0.1) | (elapsed == longest - 1)
+        ends = stops & (rng.random(n_lanes) < 0.9)
+        ledger.note(Moments(None, None, elapsed, 0), 0, 0, None)
+        buffer.add(0 * elapsed, 0 * elapsed, rng.integers(3, size=n_lanes), 0, ends, [{}] * n_lanes)
+        lanes = np.flatnonzero(stops | (row == n_rows - 1))
+        episodes += [(lane, range(row - elapsed[lane], row + 1), ends[lane]) for lane in lanes]
+        elapsed = (elapsed + 1) * ~stops
+    return ledger, sorted(episodes, key=lambda episode: episode[0])
+
+
+@pytest.mark.parametrize("finished", [False, True])
+@pytest.mark.parametrize("n_new_rows", [0, 1, 9, 20, 50])
+def test_the_latest_episodes_are_whole_in_a_buffer_that_has_wrapped(n_new_rows, finished):
+    ledger, episodes = played(n_rows=47, capacity=60)
+    expected = [
+        row % 20 * 3 + lane
+        for lane, rows, ended in episodes
+        if rows[0] >= 27 and rows[-1] >= 47 - n_new_rows and (ended or not finished)
+        for row in rows
+    ]
+    assert ledger.latest_episodes(3 * n_new_rows, finished).tolist() == expected
+
+
+@pytest.mark.parametrize("costly_times", [[], [2], range(7)])
+def test_a_debt_is_counted_from_the_actions_that_cause_it_and_none_is_found_in_noise(costly_times):
+    (ledger, episodes), debts = played(n_rows=4000, capacity=12_000), Debts()
+    owed, surprises = np.zeros(12_000), 0.3 * np.random.default_rng(1).standard_normal(12_000)
+    for lane, rows, _ in episodes:
+        steps = 3 * np.array(rows) + lane
+        borrowed = (ledger.actions[steps, 0] == 1) - 1 / 3
+        owed[steps] = np.cumsum(borrowed * np.isin(ledger.elapsed[steps], costly_times))
+        surprises[steps[-1]] -= owed[steps[-1]]
+    debts.begin(ledger)
+    debts.add(ledger, 12_000)
+    debts.review(ledger, surprises.take)
+    if costly_times:
+        assert np.corrcoef(ledger.owed[:, 1], owed)[0, 1] < -0.99
+        replayed = ledger.replay(steps := np.flatnonzero(ledger.elapsed[3:] > 0), 1, None)
+        np.testing.assert_allclose(replayed.end.owed, ledger.moments(steps + 3, None).owed, atol=1e-5)
+    else:
+        assert not ledger.owed.any()
 
 
 def test_the_critics_units_hide_any_unit_and_any_constant_at_the_start_or_the_end():

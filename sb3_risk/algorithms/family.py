@@ -27,6 +27,7 @@ from sb3_risk.measures.compound import check_objective
 from sb3_risk.measures.sample import Sample
 from sb3_risk.replay.bursts import Bursts
 from sb3_risk.replay.closing import Closing
+from sb3_risk.replay.debts import Debts
 from sb3_risk.replay.family import CENTRE, Family, is_linear
 from sb3_risk.replay.frame import Frame
 from sb3_risk.replay.learner import Learner, Situations
@@ -164,6 +165,7 @@ class FamilyAlgorithm(OffPolicyBase):
         self._next_survey, self.confirmation = 0, None
         self._members = np.full(self.n_envs, int(self.policy.member))
         self._bursts = Bursts(self._random_actions(None))
+        self.debts.begin(self.ledger)
         self._judge(Sample())
         parts = self.policy, self.frame, self.family, self.ledger
         return Learner(*parts, self._vec_normalize_env, self.rng, single, self._judges())
@@ -173,6 +175,7 @@ class FamilyAlgorithm(OffPolicyBase):
 
     def _after_rollout(self, n_new_steps: int) -> None:
         schedule = self.schedule
+        self.debts.add(self.ledger, n_new_steps)
         schedule.advance(self.lifetime_timesteps - n_new_steps // 2)
         if len(self.ledger) >= min(self.learning_starts, self.ledger.capacity):
             if self.gradient_steps is None:
@@ -192,7 +195,7 @@ class FamilyAlgorithm(OffPolicyBase):
         self._learner = self._closing = None
 
     def train(self, gradient_steps: int, batch_size: int) -> None:
-        """Changes the networks and, at each survey, the family and the member that `predict` plays."""
+        """Changes the networks and, at each survey, the family, the debts and the member that `predict` plays."""
         learner, policy, schedule = self._learner, self.policy, self.schedule
         assert learner is not None, "The networks are trained only within learn()"
         rate = schedule.learning_rate(count_weights(policy.actor) + count_weights(policy.critic[0]))
@@ -203,6 +206,7 @@ class FamilyAlgorithm(OffPolicyBase):
             if self._n_updates >= self._next_survey:
                 learner.rescale()
                 self._survey(most_starts=64)
+                self.debts.review(self.ledger, learner.surprises)
             n_updates = min(at_once, gradient_steps - first)
             targets = learner.targets(n_updates * batch_size, self.n_steps or schedule.n_steps)
             situations = learner.situations(-(-n_updates // ACTOR_INTERVAL) * batch_size)
@@ -322,7 +326,7 @@ class FamilyAlgorithm(OffPolicyBase):
 
     def _build(self) -> None:
         super()._build()
-        self.frame, self.family, self.schedule = Frame(), Family(self.outcomes), Schedule()
+        self.frame, self.family, self.schedule, self.debts = Frame(), Family(self.outcomes), Schedule(), Debts()
 
     def _convert_train_freq(self) -> None:
         if self.train_freq is not None:
@@ -332,7 +336,7 @@ class FamilyAlgorithm(OffPolicyBase):
         return 100_000
 
     def _parts(self) -> dict[str, Stateful]:
-        return {"frame": self.frame, "family": self.family, "schedule": self.schedule}
+        return {"frame": self.frame, "family": self.family, "schedule": self.schedule, "debts": self.debts}
 
     def _excluded_save_params(self) -> list[str]:
         of_a_run = ["_learner", "_closing", "_members", "_bursts", "_next_survey"]

@@ -53,10 +53,11 @@ class Frame(Stateful):
         varies = unit > 1e-12 * np.abs(self.usual).max(0)
         self.unit, self.measured = np.where(varies, unit, self.unit), self.measured | varies
 
-    def times(self, elapsed: np.ndarray) -> np.ndarray:
-        """The critic's view of the time: how much has passed, and how near the longest episode's end is."""
-        horizon = len(self.usual) - 1
-        return np.stack([3 * elapsed / horizon - 1.5, 2 / np.maximum(horizon - elapsed, 1)], axis=1, dtype=np.float32)
+    def context(self, moments: Moments) -> np.ndarray:
+        """What only the critic sees: the time that has passed, how near the longest episode's end is, and any debt."""
+        horizon, elapsed = len(self.usual) - 1, moments.elapsed
+        columns = 3 * elapsed / horizon - 1.5, 2 / np.maximum(horizon - elapsed, 1), moments.owed
+        return np.stack(columns, axis=1, dtype=np.float32)
 
     def shifts(self, replayed: Replayed) -> np.ndarray:
         """The Bellman equation in these units is z = shift + carry·z′."""

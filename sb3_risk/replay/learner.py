@@ -23,7 +23,7 @@ class Situations(NamedTuple):
 
     observations: Rows
     members: th.Tensor
-    times: th.Tensor
+    context: th.Tensor
     masks: th.Tensor | None
     bases: th.Tensor
     units: th.Tensor
@@ -63,7 +63,7 @@ class Learner:
         """The critic's inputs for replayed steps, each with a member, and then the fields of their `Target`."""
         replayed = self.ledger.replay(self.ledger.at_ages(self._rng.random(count)), n_steps, self._normalizer)
         start, members = replayed.start, self.draw_members(count)
-        inputs = start.observations, members, self.frame.times(start.elapsed), replayed.actions
+        inputs = start.observations, members, self.frame.context(start), replayed.actions
         steps = self._floats(self.frame.shifts(replayed)[..., None]), self._floats(replayed.carry[..., None])
         later = self._forecast(self.policy.critic_target, replayed.end, members)
         return as_tensors(inputs, self._device), *later.backed_up(*steps)
@@ -85,7 +85,7 @@ class Learner:
         bases, reach = self.frame.totals(moments, self.ledger)[0], self.ledger.reach(moments.elapsed)
         reach[reach.max(1) < FAINTEST] = FAINTEST
         units, weights = reach * self.frame.unit, 1 / reach.max(1, keepdims=True)
-        inputs = moments.observations, members, self.frame.times(moments.elapsed), moments.masks
+        inputs = moments.observations, members, self.frame.context(moments), moments.masks
         scaled = (np.stack([bases - self.family.anchor, units]) / self.family.spread)[:, :, None, :, None]
         return Situations._make([*as_tensors(inputs, self._device), *self._floats(scaled), self._floats(weights)])
 
@@ -124,13 +124,36 @@ class Learner:
             outlooks.append([sliced(totals.ravel(), weights.ravel()) for totals, weights in pairs])
         return np.repeat(outlooks, N_MEMBERS // len(outlooks), axis=0)
 
+    def surprises(self, steps: np.ndarray) -> np.ndarray:
+        """How far each step moved the forecast of a utility that minds both the mean and the spread of every total."""
+        size = rows_at_once(self.policy.observation_space)
+        return np.concatenate([self._surprises(steps[at : at + size]) for at in range(0, len(steps), size)])
+
+    def _surprises(self, steps: np.ndarray) -> np.ndarray:
+        replayed = self.ledger.replay(steps, 1, self._normalizer)
+        members = np.full(len(steps), CENTRE) if self._single else self.ledger.members[steps].astype(int)
+
+        def utility(totals: np.ndarray) -> np.ndarray:
+            gaps = (totals - self.family.anchor[:, None]) / self.family.spread[:, None]
+            return gaps - np.abs(gaps) / 2
+
+        def expected(moments: Moments, actions: np.ndarray | None = None) -> np.ndarray:
+            atoms = self._forecast(self.policy.critic_target, moments, members, actions).atoms()
+            values, chances = (each.cpu().numpy() for each in atoms)
+            bases, units = (each[..., None] for each in self.frame.totals(moments, self.ledger))
+            return (chances * utility(bases + units * values)).sum((1, 2))
+
+        realized = utility(replayed.end.so_far[..., None]).sum((1, 2))
+        after = np.where(self.ledger.dones[steps], realized, expected(replayed.end))
+        return after - expected(replayed.start, replayed.actions)
+
     @th.no_grad()
-    def _forecast(self, critics: Any, moments: Moments, members: np.ndarray) -> Forecast:
-        """If each member plays on from its moment, with no exploration."""
-        columns = moments.observations, members, self.frame.times(moments.elapsed), moments.masks
-        observations, players, times, masks = as_tensors(columns, self._device)
-        actions = self.policy.act(observations, players, masks)
-        return Forecast.of(mean_over(critics, self.policy.forecast, observations, players, times, actions))
+    def _forecast(self, critics: Any, moments: Moments, members: np.ndarray, actions: Any = None) -> Forecast:
+        """If each member plays on from its moment with no exploration, after any given `actions`."""
+        columns = moments.observations, members, self.frame.context(moments), moments.masks, actions
+        observations, players, context, masks, actions = as_tensors(columns, self._device)
+        actions = self.policy.act(observations, players, masks) if actions is None else actions
+        return Forecast.of(mean_over(critics, self.policy.forecast, observations, players, context, actions))
 
     def _floats(self, values: np.ndarray) -> th.Tensor:
         return th.as_tensor(values, dtype=th.float32, device=self._device)

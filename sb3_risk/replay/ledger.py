@@ -11,12 +11,16 @@ from sb3_risk.rollouts.rows import Rows, each_array, select
 
 
 class Moments(NamedTuple):
-    """Some points in stored episodes. `so_far` has a column for the return, and then one for each outcome."""
+    """Some points in stored episodes. `so_far` has a column for the return, and then one for each outcome.
+
+    `owed` is what `Debts` makes of the actions so far.
+    """
 
     observations: Rows
     masks: np.ndarray | None
     elapsed: np.ndarray
     so_far: np.ndarray
+    owed: Any = 0
 
 
 class Replayed(NamedTuple):
@@ -55,6 +59,8 @@ class Ledger:
         #: Who played each step.
         self.members = np.zeros(self.capacity, np.int8)
         self.so_far, self.gains = np.zeros((2, self.capacity, 1 + len(outcomes)))
+        #: Before and after each step. `Debts` fills it in.
+        self.owed = np.zeros((self.capacity, 2), np.float32)
         both: Any = np.zeros((2, self.capacity, n_masks), bool) if n_masks else (None, None)
         self.masks, self.next_masks = both
 
@@ -65,6 +71,10 @@ class Ledger:
     def dones(self) -> np.ndarray:
         """A time limit ends an episode like anything else."""
         return self.buffer.dones.ravel()
+
+    @property
+    def actions(self) -> np.ndarray:
+        return self.buffer.actions.reshape(self.capacity, -1)
 
     def reach(self, n_steps: Any) -> np.ndarray:
         """γⁿ for each column, along a new last axis. Only the return is discounted."""
@@ -87,7 +97,7 @@ class Ledger:
 
     def moments(self, steps: np.ndarray, normalizer: Any) -> Moments:
         observations = self._observations(self.buffer.observations, steps, normalizer)
-        return Moments(observations, *select((self.masks, self.elapsed, self.so_far), steps))
+        return Moments(observations, *select((self.masks, self.elapsed, self.so_far), steps), self.owed[steps, 0])
 
     def replay(self, steps: np.ndarray, n_steps: int, normalizer: Any) -> Replayed:
         """Up to `n_steps` from each of `steps`. A stretch stops where its episode ends or was cut off."""
@@ -101,9 +111,21 @@ class Ledger:
         last = stretches[np.arange(len(steps)), lengths - 1]
         observations = self._observations(self.buffer.next_observations, last, normalizer)
         so_far = start.so_far + self.reach(start.elapsed) * gains
-        end = Moments(observations, select(self.next_masks, last), start.elapsed + lengths, so_far)
-        actions = self.buffer.actions.reshape(self.capacity, -1)[steps]
-        return Replayed(start, actions, gains, self.reach(lengths) * (1 - self.dones[last, None]), end)
+        end = Moments(observations, select(self.next_masks, last), start.elapsed + lengths, so_far, self.owed[last, 1])
+        return Replayed(start, self.actions[steps], gains, self.reach(lengths) * (1 - self.dones[last, None]), end)
+
+    def latest_episodes(self, n_steps: int, finished: bool) -> np.ndarray:
+        """The steps, in order, of each episode that has one of the newest `n_steps` and whose start is still stored."""
+        n_lanes, n_stored = self.buffer.n_envs, self.buffer.size()
+        n_new = min(n_steps // n_lanes, n_stored)
+        oldest = (self._next - n_new * n_lanes + np.arange(n_lanes)) % self.capacity
+        ages = np.arange(min(n_new + self.elapsed[oldest].max(), n_stored), 0, -1)
+        steps = (self._next - ages * n_lanes + np.arange(n_lanes)[:, None]) % self.capacity
+        whole = self.elapsed[steps] <= np.arange(len(ages))
+        steps, is_new = steps[whole], np.broadcast_to(ages <= n_new, whole.shape)[whole]
+        lengths = np.diff(np.flatnonzero(self.elapsed[steps] == 0), append=len(steps))
+        lasts = lengths.cumsum() - 1
+        return steps[(is_new[lasts] & (self.dones[steps[lasts]] >= finished)).repeat(lengths)]
 
     def starts(self) -> np.ndarray:
         """The first step of each stored episode, or the earliest steps that are left."""

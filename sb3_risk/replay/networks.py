@@ -27,7 +27,7 @@ from sb3_risk.replay.forecast import N_OUTPUTS
 from sb3_risk.rollouts.rows import Rows, arrays_of
 from sb3_risk_envs.checks import check_count
 
-N_TIMES = 2
+N_CONTEXT = 3
 
 
 class Network(nn.Module):
@@ -44,7 +44,7 @@ class Network(nn.Module):
 class FamilyPolicy(BasePolicy):
     """The actor sees the observation and a member's code, and so needs nothing that `predict` is not given.
 
-    The critic forecasts what that member will still gain. It also sees the time, since episodes may have a limit.
+    The critic forecasts what that member will still gain. It also sees the time and any hidden debt.
 
     :param net_arch: the hidden widths, or {"pi": the actor's, "qf": the critic's}
     :param activation_fn: by default ReLU in the actor, and in the critic SiLU, whose slopes are smooth
@@ -80,7 +80,7 @@ class FamilyPolicy(BasePolicy):
         actor_widths, critic_widths = get_actor_critic_arch(self.net_arch)
         n_choices, n_inputs, n_rows = self._sizes()
         self.actor = self._network(0, n_choices, actor_widths, activation_fn or nn.ReLU)
-        shape = N_TIMES + n_inputs, n_rows * n_outcomes * N_OUTPUTS, critic_widths, activation_fn or nn.SiLU
+        shape = N_CONTEXT + n_inputs, n_rows * n_outcomes * N_OUTPUTS, critic_widths, activation_fn or nn.SiLU
         self.critic = nn.ModuleList([self._network(*shape, nn.LayerNorm) for _ in range(n_critics)])
         self.critic_target = copy.deepcopy(self.critic).requires_grad_(False).eval()
         options: Any = self.optimizer_kwargs or ({"fused": True} if self.optimizer_class is th.optim.Adam else {})
@@ -97,7 +97,7 @@ class FamilyPolicy(BasePolicy):
 
     @abstractmethod
     def forecast(
-        self, critic: Any, observations: Rows, members: th.Tensor, times: th.Tensor, actions: th.Tensor
+        self, critic: Any, observations: Rows, members: th.Tensor, context: th.Tensor, actions: th.Tensor
     ) -> th.Tensor:
         """The outputs of one critic for these actions. Axes: step, outcome, output."""
 
@@ -162,10 +162,10 @@ class RiskSACPolicy(FamilyPolicy):
         return th.addcmul(means, th.randn_like(means), log_stds.exp()), log_stds
 
     def forecast(
-        self, critic: Any, observations: Rows, members: th.Tensor, times: th.Tensor, actions: th.Tensor
+        self, critic: Any, observations: Rows, members: th.Tensor, context: th.Tensor, actions: th.Tensor
     ) -> th.Tensor:
         # Uniform actions have a std of 1/√3.
-        outputs = self.through(critic, observations, members, times, math.sqrt(3) * actions.float())
+        outputs = self.through(critic, observations, members, context, math.sqrt(3) * actions.float())
         return outputs.view(len(outputs), self.n_outcomes, N_OUTPUTS)
 
 
@@ -182,18 +182,18 @@ class RiskDQNPolicy(FamilyPolicy):
         values = self.through(self.actor, observations, members)[:, :-1]
         return (values if masks is None else values.where(masks, -th.inf)).argmax(1, keepdim=True)
 
-    def forecasts(self, critic: Any, observations: Rows, members: th.Tensor, times: th.Tensor) -> th.Tensor:
+    def forecasts(self, critic: Any, observations: Rows, members: th.Tensor, context: th.Tensor) -> th.Tensor:
         """Axes: step, action, outcome, output. The last row is shared, so that one action's step teaches all."""
-        rows = self.through(critic, observations, members, times).view(len(times), -1, self.n_outcomes, N_OUTPUTS)
+        rows = self.through(critic, observations, members, context).view(len(context), -1, self.n_outcomes, N_OUTPUTS)
         return rows[:, :-1] + rows[:, -1:]
 
     def forecast(
-        self, critic: Any, observations: Rows, members: th.Tensor, times: th.Tensor, actions: th.Tensor
+        self, critic: Any, observations: Rows, members: th.Tensor, context: th.Tensor, actions: th.Tensor
     ) -> th.Tensor:
-        rows = self.through(critic, observations, members, times).view(len(times), -1, self.n_outcomes * N_OUTPUTS)
+        rows = self.through(critic, observations, members, context).view(len(context), -1, self.n_outcomes * N_OUTPUTS)
         wanted = th.cat([actions.long(), th.full_like(actions.long(), int(self.action_space.n))], dim=1)
         both = rows.gather(1, wanted[..., None].expand(-1, -1, rows.shape[2]))
-        return both.sum(1).view(len(times), self.n_outcomes, N_OUTPUTS)
+        return both.sum(1).view(len(context), self.n_outcomes, N_OUTPUTS)
 
     def get_distribution(self, observations: Rows) -> CategoricalDistribution:
         """As for an on-policy model. All the probability is on one action."""
