@@ -75,6 +75,8 @@ class Objective(Stateful):
         #: By each outcome's repr, for the same episodes as `recent_returns`.
         self.recent_outcomes: dict[str, Any] = {}
         self.limit_pressures: dict[str, float] = {}
+        #: Whether the policy is still kept random. That can outlast the warm-up.
+        self.exploring = False
         self.aim(risk, limits)
 
     def aim(self, risk: RiskMeasure, limits: Sequence[Limit]) -> None:
@@ -175,8 +177,8 @@ class Objective(Stateful):
         error = float(np.clip(limit.violation(self._pool) / noise + margin, -LARGEST_ERROR, LARGEST_ERROR))
         pressure = self.limit_pressures.get(str(limit), 0.0)
         pressure += INTEGRAL_GAIN * min(share_of_run, 0.02) * error * (1 + pressure)
-        # The search breaks the limit on purpose, which must not wind the integral up.
-        pressure = float(np.clip(pressure, 0, 3 if self.warm_up.progress < 1 else 1000))
+        # The search and its noise break the limit on purpose, which must not wind the integral up.
+        pressure = float(np.clip(pressure, 0, 3 if self.exploring or self.warm_up.progress < 1 else 1000))
         self.limit_pressures[str(limit)] = pressure
         return max(0.0, pressure + PROPORTIONAL_GAIN * error * (1 + pressure)) / noise
 

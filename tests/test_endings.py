@@ -14,7 +14,7 @@ from sb3_risk.learning.warm_up import WarmUp
 from sb3_risk.measures import CVaR, Mean, MeanVariance, Std
 from sb3_risk.measures.sample import Sample
 from sb3_risk.outcomes import Cost
-from sb3_risk_envs import ArrayEnv, Dynamics
+from sb3_risk_envs import ArrayEnv, Dynamics, Hedging
 
 
 class Blind(Dynamics):
@@ -112,6 +112,25 @@ def test_a_run_under_limits_ends_on_its_average_closing_weights():
         policy.bias.data.fill_(batch)
         ending.add(Sample(), batch / 100)
     assert policy.bias.item() == pytest.approx(95.5)
+
+
+def test_the_weights_that_are_averaged_all_had_the_same_input_scaling_and_only_then_can_pressure_build():
+    """No policy meets this limit."""
+    seen = []
+
+    class Watched(RiskPPO):
+        def train(self):
+            super().train()
+            shift = self.policy.features_extractor.standardize.shift
+            seen.append((shift.tolist(), *self.objective.limit_pressures.values()))
+
+    env, limits = ArrayEnv(Hedging(horizon=2)), [Limit(Std(), at_most=1e-3)]
+    model = Watched("MlpPolicy", env, limits=limits, n_episodes=64, n_epochs=1, risk_warmup=0, seed=0)
+    with pytest.warns(UserWarning, match="missed"):
+        model.learn(8000)
+    shifts, pressures = zip(*seen, strict=True)
+    assert shifts[len(seen) // 4] != shifts[-len(seen) // 4] == shifts[-1]
+    assert max(pressures[: len(seen) // 2]) == 3 < pressures[-1]
 
 
 @pytest.mark.parametrize(("offset", "unit"), [(0, 1), (1000, 1), (-5, 1e-4), (0, 1e6)])

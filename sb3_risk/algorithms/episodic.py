@@ -229,6 +229,7 @@ class EpisodicAlgorithm(OnPolicyBase):
         remaining = self._current_progress_remaining
         self.settings = plan.for_update(buffer, progress, remaining, temperature, self.advantages.precision)
         self.warm_up.advance(self.batch_share, buffer.episode_outcomes.values() if self.risk_warmup is None else ())
+        self.objective.exploring = self._afresh and progress < plan.search_share
         if self._n_updates == 0 or not self.critic.progress.count:
             self._update_input_scaling()
         update_learning_rate(self.policy.optimizer, self.settings.learning_rate)
@@ -244,7 +245,9 @@ class EpisodicAlgorithm(OnPolicyBase):
         if plan.narrows:
             default_rate = self.settings.learning_rate if self.learning_rate is None else None
             self.noise.narrow(self.policy.log_std.data.view(-1), min(1, end / budget), default_rate)
-        self._update_input_scaling()
+        # New statistics move the policy. A falling learning rate cannot undo that, nor can an average of weights.
+        if progress < plan.search_share:
+            self._update_input_scaling()
         # A cut flatters an episode's return, so such batches are no evidence of which weights were best.
         if self.ending.add(buffer.episode_outcomes.take(slice(0 if self.cuts.begun else None)), min(1, end / budget)):
             self.sharpening.withheld = 0.0
