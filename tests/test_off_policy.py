@@ -346,7 +346,7 @@ def test_a_batch_norm_learns_its_statistics_in_updates_only(algorithm):
     model = tiny(algorithm, policy_kwargs={"net_arch": [8], "features_extractor_class": Normed}).learn(60)
     networks = model.policy.actor, *model.policy.critic, *model.policy.critic_target
     actor, critic, target = (network.features_extractor.norm for network in networks)
-    assert critic.num_batches_tracked == 2 * actor.num_batches_tracked == model._n_updates > 0
+    assert critic.num_batches_tracked == actor.num_batches_tracked == model._n_updates > 0
     assert th.equal(target.running_mean, critic.running_mean)
 
 

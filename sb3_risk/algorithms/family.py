@@ -39,8 +39,8 @@ from sb3_risk.rollouts.env_setup import AnyEnv, as_vec_env, share_an_env
 from sb3_risk.rollouts.rows import Rows, as_tensors, rows_at_once, select
 from sb3_risk_envs.checks import check_count, check_number
 
-#: How many updates share one pass through the target critic, and every how many of them the actor learns.
-ROUND, ACTOR_INTERVAL = 8, 2
+#: How many updates share one pass through the target critic.
+ROUND = 8
 ONE_STEP = sb3.TrainFreq(1, sb3.TrainFrequencyUnit.STEP)
 
 
@@ -209,13 +209,12 @@ class FamilyAlgorithm(OffPolicyBase):
                 self.debts.review(self.ledger, learner.surprises)
             n_updates = min(at_once, gradient_steps - first)
             targets = learner.targets(n_updates * batch_size, self.n_steps or schedule.n_steps)
-            situations = learner.situations(-(-n_updates // ACTOR_INTERVAL) * batch_size)
+            situations = learner.situations(n_updates * batch_size)
             policy.set_training_mode(True)
             for index in range(n_updates):
                 loss = learner.critic_loss(*_batch(targets, index, batch_size))
-                if index % ACTOR_INTERVAL == 0 and self.lifetime_timesteps >= schedule.actor_starts:
-                    where = Situations(*_batch(situations, index // ACTOR_INTERVAL, batch_size))
-                    loss = loss + self._actor_loss(learner, where)
+                if self.lifetime_timesteps >= schedule.actor_starts:
+                    loss = loss + self._actor_loss(learner, Situations(*_batch(situations, index, batch_size)))
                 descend(policy.optimizer, loss, self.max_grad_norm)
             policy.set_training_mode(False)
             self._n_updates += n_updates

@@ -21,6 +21,7 @@ from stable_baselines3.common.torch_layers import (
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
+from sb3_risk.learning.optimizer import Soap
 from sb3_risk.policies import FORBIDDEN_LOGIT, StandardizingCombinedExtractor, StandardizingExtractor, update_scaling
 from sb3_risk.replay.family import CENTRE, CODES
 from sb3_risk.replay.forecast import N_OUTPUTS
@@ -72,6 +73,7 @@ class FamilyPolicy(BasePolicy):
         check_count("n_critics", n_critics)
         extractor = features_extractor_class or _default_extractor(observation_space, self.sees_images)
         squashed = isinstance(action_space, spaces.Box)
+        kwargs.setdefault("optimizer_class", th.optim.Adam if kwargs.get("optimizer_kwargs") else Soap)
         super().__init__(observation_space, action_space, extractor, squash_output=squashed, **kwargs)
         self.net_arch = self.default_widths if net_arch is None else net_arch
         self.activation_fn, self.n_critics, self.n_outcomes = activation_fn, n_critics, n_outcomes
@@ -83,9 +85,8 @@ class FamilyPolicy(BasePolicy):
         shape = N_CONTEXT + n_inputs, n_rows * n_outcomes * N_OUTPUTS, critic_widths, activation_fn or nn.SiLU
         self.critic = nn.ModuleList([self._network(*shape, nn.LayerNorm) for _ in range(n_critics)])
         self.critic_target = copy.deepcopy(self.critic).requires_grad_(False).eval()
-        options: Any = self.optimizer_kwargs or ({"fused": True} if self.optimizer_class is th.optim.Adam else {})
         learned = [*self.actor.parameters(), *self.critic.parameters()]
-        self.optimizer = self.optimizer_class(learned, **{"lr": lr_schedule(1)} | options)
+        self.optimizer = self.optimizer_class(learned, **{"lr": lr_schedule(1)} | self.optimizer_kwargs)
 
     @abstractmethod
     def _sizes(self) -> tuple[int, int, int]:
