@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from scipy.special import chdtri
 
 from sb3_risk.learning.state import Stateful
 from sb3_risk.replay.ledger import Ledger
 
 #: This many of an episode's first steps are each tested alone. One further test is of all its steps together.
 N_TIMES = 64
-#: How far z² must exceed the 1 of pure noise, for an action with one part. Chance does that once in 200,000 tests.
-PROOF = 20
+#: How often pure noise passes one test. That costs the critic an idle input, where a miss can reverse a preference.
+FALSE_ALARMS = 1e-4
 #: A review reads only the episodes that ended within this many steps.
 MOST_STEPS = 16_384
 
@@ -59,7 +60,9 @@ class Debts(Stateful):
         self._evidence += _evidence(ledger.elapsed[steps], _vectors(ledger, steps), surprises_at(steps))
         sums, variances, sizes = self._evidence
         scores = (sums**2 / (variances + 1e-30)).mean(1)
-        if scores[row := scores.argmax()] > 1 + PROOF / math.sqrt(sums.shape[1]):
+        # The parts of a one-hot action sum to 1.
+        freedom = max(1, sums.shape[1] - isinstance(ledger.buffer.action_space, spaces.Discrete))
+        if scores[row := scores.argmax()] > chdtri(freedom, FALSE_ALARMS) / freedom:
             self.effects = self.effects if len(self.effects) else np.zeros_like(sums)
             self.effects[row] += sums[row] / (sizes[row] + 1)
             self._evidence, self.unit = 0, math.sqrt(np.square(self._owed(ledger, steps)).mean()) or 1.0
