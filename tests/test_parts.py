@@ -114,6 +114,14 @@ def test_the_critic_takes_over_what_the_return_so_far_decides():
     assert sizes[-1] < 0.3 * sizes[0]
 
 
+@pytest.mark.parametrize("policy", ["MlpPolicy", ActorCriticPolicy])
+def test_lasting_noise_moves_the_actions_together_but_gives_the_critics_test_independent_draws(policy):
+    model = sb3_risk.RiskPPO(policy, Scripted([0] * 500), seed=0)
+    buffer = collect(model.env, BatchSize(4), Sampler(model.policy, np.random.default_rng(0), persistence=0.9))
+    actions, deviations = (np.corrcoef(each[1:, 0], each[:-1, 0])[0, 1] for each in (buffer.actions, buffer.deviations))
+    assert (actions, deviations) == pytest.approx((0.9, 0), abs=0.07)
+
+
 def test_a_lead_that_lasts_counts_at_the_utilitys_slope():
     buffer = collect(make_vec_env(lambda: Scripted([1000, 0, 0, 5, -300], noise=1)), BatchSize(2000))
     earned = earned_so_far(buffer, 3 * buffer.episode_returns, Averages()).reshape(-1, 5)

@@ -76,18 +76,21 @@ class Sampler:
     def _draw(self, outputs: np.ndarray, view: View, carried: dict[str, np.ndarray]) -> Choice:
         if self._head == "categorical":
             return Choice(*self._categorical(outputs, view.masks), carried or None)
-        noise, held = self._white_or_lasting(outputs.shape, view)
-        return Choice(*self._gaussian(outputs, noise), carried | held or None)
+        noise, fresh, held = self._white_or_lasting(outputs.shape, view)
+        return Choice(*self._gaussian(outputs, noise), fresh[:, :MOST_DEVIATIONS], carried | held or None)
 
-    def _white_or_lasting(self, shape: tuple[int, ...], view: View) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """Standard normal noise, and what to carry on."""
-        noise = self.rng.standard_normal(shape, np.float32)
+    def _white_or_lasting(self, shape: tuple[int, ...], view: View) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
+        """Standard normal noise, the draw that is new in it, and what to carry on.
+
+        Only the new draw is a deviation. What lasts from earlier steps was to be expected.
+        """
+        noise = fresh = self.rng.standard_normal(shape, np.float32)
         if not self._persistence:
-            return noise, {}
+            return noise, fresh, {}
         if view.carried and "noise" in view.carried:
             kept = np.float32(self._persistence) * (view.elapsed > 0)[:, None]
-            noise = kept * view.carried["noise"] + np.sqrt(1 - kept * kept) * noise
-        return noise, {"noise": noise}
+            noise = kept * view.carried["noise"] + np.sqrt(1 - kept * kept) * fresh
+        return noise, fresh, {"noise": noise}
 
     @th.no_grad()
     def _any_distribution(self, view: View) -> Choice:
@@ -104,9 +107,9 @@ class Sampler:
             carried |= held
         elif self._persistence:
             normal = distribution.distribution
-            noise, held = self._white_or_lasting(normal.mean.shape, view)
-            deviations, carried = normal.mean.new_tensor(noise), carried | held
-            actions = normal.mean + normal.stddev * deviations
+            noise, fresh, held = self._white_or_lasting(normal.mean.shape, view)
+            deviations, carried = th.as_tensor(fresh), carried | held
+            actions = normal.mean + normal.stddev * normal.mean.new_tensor(noise)
         else:
             actions, others = distribution.sample(), distribution.sample()
             deviations = actions.float() - others.float()
@@ -143,9 +146,9 @@ class Sampler:
         deviations = self._shapes.take(actions, axis=0) - (odds / total).T.dot(self._shapes)
         return actions, logits[actions, np.arange(len(total))] - np.log(total), deviations
 
-    def _gaussian(self, means: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _gaussian(self, means: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         actions = self._centre + self._unit * means + self._std * noise
-        return self._shaped(actions), self._log_height - 0.5 * (noise * noise).sum(1), noise[:, :MOST_DEVIATIONS]
+        return self._shaped(actions), self._log_height - 0.5 * (noise * noise).sum(1)
 
     def _shaped(self, actions: np.ndarray) -> np.ndarray:
         return actions.reshape(-1, *self.space.shape).astype(self.space.dtype, copy=False)
