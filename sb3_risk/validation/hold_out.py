@@ -83,7 +83,7 @@ class HoldOut(BaseCallback):
         return not self._signals or len(self.model.ignored_signals) < len(self._signals)
 
     def hide(self, *groups: str) -> None:
-        """With a gain of 0 an input is as good as absent, also in a saved model. Each update restores the gain."""
+        """With a gain of 0 an input is as good as absent, also in a saved model. New statistics restore the gain."""
         for group in groups if self._scaling else ():
             self._scaling.gain[self._signals.get(group, [])] = 0  # type: ignore[union-attr]
 
