@@ -97,7 +97,8 @@ class Ledger:
 
     def moments(self, steps: np.ndarray, normalizer: Any) -> Moments:
         observations = self._observations(self.buffer.observations, steps, normalizer)
-        return Moments(observations, *select((self.masks, self.elapsed, self.so_far), steps), self.owed[steps, 0])
+        masks, elapsed, so_far, owed = select((self.masks, self.elapsed, self.so_far, self.owed), steps)
+        return Moments(observations, masks, elapsed, so_far, owed[:, 0])
 
     def replay(self, steps: np.ndarray, n_steps: int, normalizer: Any) -> Replayed:
         """Up to `n_steps` from each of `steps`. A stretch stops where its episode ends or was cut off."""
@@ -119,7 +120,7 @@ class Ledger:
         n_lanes, n_stored = self.buffer.n_envs, self.buffer.size()
         n_new = min(n_steps // n_lanes, n_stored)
         oldest = (self._next - n_new * n_lanes + np.arange(n_lanes)) % self.capacity
-        ages = np.arange(min(n_new + self.elapsed[oldest].max(), n_stored), 0, -1)
+        ages = np.arange(min(n_new + int(self.elapsed[oldest].max()), n_stored), 0, -1)
         steps = (self._next - ages * n_lanes + np.arange(n_lanes)[:, None]) % self.capacity
         whole = self.elapsed[steps] <= np.arange(len(ages))
         steps, is_new = steps[whole], np.broadcast_to(ages <= n_new, whole.shape)[whole]

@@ -86,7 +86,8 @@ class FamilyPolicy(BasePolicy):
         self.critic = nn.ModuleList([self._network(*shape, nn.LayerNorm) for _ in range(n_critics)])
         self.critic_target = copy.deepcopy(self.critic).requires_grad_(False).eval()
         learned = [*self.actor.parameters(), *self.critic.parameters()]
-        self.optimizer = self.optimizer_class(learned, **{"lr": lr_schedule(1)} | self.optimizer_kwargs)
+        options: Any = {"lr": lr_schedule(1)} | self.optimizer_kwargs
+        self.optimizer = self.optimizer_class(learned, **options)
 
     @abstractmethod
     def _sizes(self) -> tuple[int, int, int]:
