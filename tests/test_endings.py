@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from benchmarks.scoring import sampled_policy
 from sb3_risk import R2PG, Limit, RiskPPO
-from sb3_risk.learning.endings import BestWeights
+from sb3_risk.learning.endings import AverageWeights, BestWeights
 from sb3_risk.learning.warm_up import WarmUp
 from sb3_risk.measures import CVaR, Mean, MeanVariance, Std
 from sb3_risk.measures.sample import Sample
@@ -105,7 +105,16 @@ def test_neither_noise_nor_a_harder_env_undoes_a_run():
     assert ends_on(lambda weight, batch: weight / 10 - 20 * (batch > 50)) == 85
 
 
-def test_after_the_search_the_input_scaling_holds_still_and_pressure_can_build():
+def test_a_run_under_limits_ends_on_its_average_closing_weights():
+    policy = th.nn.Linear(1, 1)
+    ending = AverageWeights(policy)
+    for batch in range(1, 101):
+        policy.bias.data.fill_(batch)
+        ending.add(Sample(), batch / 100)
+    assert policy.bias.item() == pytest.approx(95.5)
+
+
+def test_the_weights_that_are_averaged_all_had_the_same_input_scaling_and_only_then_can_pressure_build():
     """No policy meets this limit."""
     seen = []
 

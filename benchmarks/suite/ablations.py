@@ -32,5 +32,6 @@ ABLATIONS = {
     "divergence-hold": patch.object(settings.Settings, "hold_divergence", _nothing),
     "long-episodes": patch.object(settings, "MANY_EPISODES", 0),
     "going-back": patch.object(endings.BestWeights, "_clearly_beats", _nothing),
+    "averaging": patch.object(endings.AverageWeights, "add", _nothing),
     "limit-margin": patch("sb3_risk.objective.LIMIT_MARGIN", 0),
 }

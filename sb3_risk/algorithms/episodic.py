@@ -21,7 +21,7 @@ from sb3_risk.algorithms.on_policy import OnPolicyBase
 from sb3_risk.hardware import check_compiler, threads_for
 from sb3_risk.learning.advantages import AdvantageEstimator
 from sb3_risk.learning.critic import Critic, descend, progress_of
-from sb3_risk.learning.endings import BestWeights
+from sb3_risk.learning.endings import AverageWeights, BestWeights
 from sb3_risk.learning.exploration import ActionNoise, Sharpening, Temperature
 from sb3_risk.learning.scorer import make_scorer
 from sb3_risk.learning.settings import CLOSING_SHARE, Arguments, Settings, default_budget
@@ -184,7 +184,7 @@ class EpisodicAlgorithm(OnPolicyBase):
         if self.plan.narrows:
             self.noise.begin(self.policy.log_std.data.view(-1))
         self.sharpening.begin(self.policy, self.plan.sharpens)
-        self.ending = BestWeights(self.policy, self.risk)
+        self.ending = AverageWeights(self.policy) if self.limits else BestWeights(self.policy, self.risk)
         if self.compile:
             self.critic.use_compiler()
         self._judge(Sample())
@@ -245,12 +245,11 @@ class EpisodicAlgorithm(OnPolicyBase):
         if plan.narrows:
             default_rate = self.settings.learning_rate if self.learning_rate is None else None
             self.noise.narrow(self.policy.log_std.data.view(-1), min(1, end / budget), default_rate)
-        # New statistics move the policy. A learning rate that has fallen cannot undo that.
+        # New statistics move the policy. A falling learning rate cannot undo that, nor can an average of weights.
         if progress < plan.search_share:
             self._update_input_scaling()
-        # A cut flatters an episode's return, as a broken limit does. Neither is evidence of which weights were best.
-        evidence = buffer.episode_outcomes.take(slice(0 if self.cuts.begun else None))
-        if not self.limits and self.ending.add(evidence, min(1, end / budget)):
+        # A cut flatters an episode's return, so such batches are no evidence of which weights were best.
+        if self.ending.add(buffer.episode_outcomes.take(slice(0 if self.cuts.begun else None)), min(1, end / budget)):
             self.sharpening.withheld = 0.0
             self.logger.record("train/went_back", 1)
         self._n_updates += 1

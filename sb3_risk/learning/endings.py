@@ -1,8 +1,9 @@
-"""Which weights a run ends on. Every batch is shown here, just after the update that it led to."""
+"""Which weights a run ends on. Each ending is shown every batch, just after the update that it led to."""
 
 import copy
 from typing import Any, NamedTuple
 
+import torch as th
 from torch import nn
 
 from sb3_risk.learning.settings import CLOSING_SHARE
@@ -10,6 +11,26 @@ from sb3_risk.measures import RiskMeasure
 from sb3_risk.measures.compound import objective_sign
 from sb3_risk.measures.intervals import episodes_needed, plausible_extreme
 from sb3_risk.measures.sample import Sample
+
+
+class AverageWeights:
+    """A policy swings about a limit that it meets on average, so such a run ends on its average closing weights."""
+
+    def __init__(self, policy: nn.Module) -> None:
+        # The action noise only narrows.
+        self._weights = [weight.data for name, weight in policy.named_parameters() if name != "log_std"]
+        self._averages: list[th.Tensor] = []
+        self._count = 0
+
+    def add(self, batch: Sample, progress: float) -> bool:
+        """`progress` is that at the batch's end. Nothing is ever taken back, so this returns False."""
+        if progress > 1 - CLOSING_SHARE:
+            self._averages, self._count = self._averages or copy.deepcopy(self._weights), self._count + 1
+            for average, weight in zip(self._averages, self._weights, strict=True):
+                average.lerp_(weight, 1 / self._count)
+                if progress >= 1:
+                    weight.copy_(average)
+        return False
 
 
 class _Stretch(NamedTuple):

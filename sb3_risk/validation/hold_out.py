@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_risk.algorithms.episodic import EpisodicAlgorithm
 from sb3_risk.evaluation.evaluate import evaluate_risk
+from sb3_risk.learning.endings import BestWeights
 from sb3_risk.measures.compound import objective_sign
 from sb3_risk.measures.sample import Sample
 from sb3_risk.policies import StandardizingExtractor
@@ -124,8 +125,9 @@ class HoldOut(BaseCallback):
                 scaling.gain.copy_(gain)
                 continue
             model.ignored_signals, scores, self._candidates = (*model.ignored_signals, group), blind, []
-            # What was learned by heart scored well in training.
-            model.ending.forget()
+            if isinstance(model.ending, BestWeights):
+                # What was learned by heart scored well in training.
+                model.ending.forget()
             if group == "features":
                 warnings.warn(
                     f"The features did not help on the held-out data ({lead:+.1f} standard errors, where {EVIDENCE} "
