@@ -237,8 +237,9 @@ def test_other_algorithms_refuse_by_name(algorithm):
     ids=str,
 )
 def test_the_share_of_bets_is_the_one_worked_out_by_hand(algorithm, settings, least, most):
-    rate, budget = (0.005, 120_000) if "limits" in settings else (0.02, 40_000)
-    pace = {"learning_rate": 0.05} if algorithm is RiskPG else {"learning_rate": rate, "n_epochs": 1}
+    # At the higher rates a policy swings widely about a limit.
+    rate, plain_rate, budget = (0.005, 0.02, 120_000) if "limits" in settings else (0.02, 0.05, 40_000)
+    pace = {"learning_rate": plain_rate} if algorithm is RiskPG else {"learning_rate": rate, "n_epochs": 1}
     model = small(algorithm, ArrayEnv(BET), n_episodes=1000, **settings | pace).learn(budget)
     assert least <= sampled_policy(model)([[0.0]])[0, 1] <= most
 
