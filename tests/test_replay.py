@@ -1,12 +1,13 @@
 """The parts of RiskSAC and RiskDQN, each against an answer that is worked out another way."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_risk import Limit
+from sb3_risk import Limit, RiskDQN
 from sb3_risk.measures import CVaR, Entropic, Mean, MeanVariance
 from sb3_risk.measures.sample import Sample
 from sb3_risk.outcomes import Cost, Final, Total
@@ -234,3 +235,28 @@ def test_a_shock_that_follows_a_shock_is_added_to_it():
     later = Forecast(th.zeros(100, 1, N_CALM), th.full((100, 1, N_SHOCKED), -30.0), th.full((100, 1, 1), 20.0))
     Forecast.of(outputs.requires_grad_()).loss(later.backed_up(rewards, th.ones(100, 1, 1))).backward()
     assert (outputs.grad[0, 0, N_CALM:-1] > 0).all(), "its shocked quantiles fall from -45 toward -60"
+
+
+class Detour(gym.Env):
+    """Action 0 ends an episode, and action 1 goes on at a cost. The first episode lasts 40 steps regardless."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+    def __init__(self):
+        self.lengths = []
+
+    def reset(self, seed=None, options=None):
+        self.lengths.append(0)
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.lengths[-1] += 1
+        ends = self.lengths[-1] == 40 or (action == 0 and len(self.lengths) > 1)
+        return np.zeros(1, np.float32), -float(action), bool(ends), False, {}
+
+
+def test_exploration_still_goes_far_once_episodes_are_short():
+    env = Detour()
+    RiskDQN("MlpPolicy", env, batch_size=8, policy_kwargs={"net_arch": [8]}, seed=0).learn(1500)
+    late = env.lengths[len(env.lengths) // 2 :]
+    assert np.median(late) == 1 and max(late) >= 10

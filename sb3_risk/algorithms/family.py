@@ -260,7 +260,9 @@ class FamilyAlgorithm(OffPolicyBase):
         bursts, share = self._bursts, 0 if self._closing else 1 if untrained else self._random_share()
         if now.masks is not None:
             bursts.stop(~now.masks[np.arange(n_envs), bursts.actions[:, 0]])
-        randomly = bursts.advance(self._random_actions(now.masks), share, self.schedule.episode_length, self.rng)
+        # Bursts that shrank with the episodes could never reach a route that is longer than the one already found.
+        longest = max(self.frame.horizon, self.schedule.episode_length)
+        randomly = bursts.advance(self._random_actions(now.masks), share, longest, self.rng)
         if randomly.all():
             actions = bursts.actions.copy()
         else:

@@ -53,9 +53,14 @@ class Frame(Stateful):
         varies = unit > 1e-12 * np.abs(self.usual).max(0)
         self.unit, self.measured = np.where(varies, unit, self.unit), self.measured | varies
 
+    @property
+    def horizon(self) -> int:
+        """The length of the longest stored episode, as of the latest fit."""
+        return max(0, len(self.usual) - 1)
+
     def context(self, moments: Moments) -> np.ndarray:
         """What only the critic sees: the time that has passed, how near the longest episode's end is, and any debt."""
-        horizon, elapsed = len(self.usual) - 1, moments.elapsed
+        horizon, elapsed = self.horizon, moments.elapsed
         columns = 3 * elapsed / horizon - 1.5, 2 / np.maximum(horizon - elapsed, 1), moments.owed
         return np.stack(columns, axis=1, dtype=np.float32)
 
