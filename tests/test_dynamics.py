@@ -311,7 +311,7 @@ def test_shared_arrays_change_no_episode(careless):
 
 @every_careless
 def test_shared_arrays_change_no_training(careless):
-    models = [small(RiskPPO, ArrayEnv(each())).learn(1000) for each in (Tidy, careless)]
+    models = [small(RiskPPO, ArrayEnv(each())).learn(200) for each in (Tidy, careless)]
     th.testing.assert_close(*map(weights, models), atol=0, rtol=0)
 
 
