@@ -199,8 +199,9 @@ class Settings:
             learning_rate=rate,
             critic_learning_rate=critic_rate,
             entropy_weight=temperature if given.ent_coef is None else FloatSchedule(given.ent_coef)(remaining),
-            # `ent_coef=0` is part of a paper's literal rule.
-            overhang_weight=float(given.many_steps or given.ent_coef is None),
+            # `ent_coef=0` is part of a paper's literal rule. The cost undoes a random walk, and so falls with its
+            # variance. More would flatten a policy that swings from one bound to the other.
+            overhang_weight=(given.many_steps or given.ent_coef is None) / max(1, precision) ** 2,
             gae_lambda=1 - 1 / credit if given.gae_lambda is None else given.gae_lambda,
             tests_critic=given.gae_lambda is None,
             vf_coef=given.vf_coef,
