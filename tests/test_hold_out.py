@@ -39,6 +39,28 @@ def test_a_real_signal_is_kept_and_traded():
     assert backtest(model, real, "all")["weight_A"].corr(SIGNAL.shift()) > 0.7
 
 
+def test_a_signal_is_not_lost_because_a_blind_policy_does_well_too():
+    """Always holding the asset earns four fifths of what the signal does, and the rest is within the noise."""
+    returns = 0.007 + 0.01 * SIGNAL.shift().fillna(0) + 0.02 * NOISE
+    model = learn(Allocation(returns=returns.rename("A"), features=SIGNAL, period="all", horizon=4, cost=0))
+    assert "features" not in model.ignored_signals
+
+
+def test_only_the_rest_is_blurred_and_by_nothing_that_is_held_out():
+    def seen(part, features):
+        draw_from(DummyVecEnv([partial(ArrayEnv, env := market(features=features))]), part)
+        state = env.start(20_000, np.random.default_rng(0))
+        return env.observe(state)[:, 3], features.to_numpy()[state["row"]]
+
+    for part in ("all", "held-out"):
+        np.testing.assert_allclose(*seen(part, SIGNAL), rtol=1e-6)
+    blurred, real = seen("rest", 50 + SIGNAL)
+    assert (blurred.mean(), blurred.std()) == pytest.approx((real.mean(), real.std()), abs=0.02)
+    # Scott's bandwidth for one feature and 100 episodes.
+    assert np.corrcoef(blurred, real)[0, 1] == pytest.approx(1 / np.hypot(1, 100**-0.2), abs=0.01)
+    np.testing.assert_array_equal(blurred, seen("rest", 50 + SIGNAL.where(np.arange(500) < 400, 9))[0])
+
+
 def test_a_signal_that_fails_on_the_held_out_end_is_ignored_for_good():
     with pytest.warns(UserWarning, match="features did not help"):
         learn(market(-1)).save(file := io.BytesIO())

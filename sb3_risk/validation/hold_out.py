@@ -27,7 +27,7 @@ from sb3_risk.rollouts.callback_support import PERIODIC
 #: loses one has the time to settle without it.
 CHECKS, TESTS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9), (0.2, 0.4)
 #: By how many standard errors a signal must help to stay, and an earlier policy must win to be kept.
-EVIDENCE = 1.5
+EVIDENCE = 2
 #: Each score takes this share of the budget, within these numbers of episodes.
 SCORING_SHARE, EPISODES = 0.005, (60, 2000)
 #: A budget under this many times the held-out steps is too short to learn anything by heart.
@@ -114,16 +114,17 @@ class HoldOut(BaseCallback):
 
     def _test_signals(self, scores: Sample) -> Sample:
         """Returns the scores of the policy with the signals that are left."""
-        model, scaling = self.model, self._scaling
+        model = self.model
         for group in [group for group in self._signals if group not in model.ignored_signals]:
-            assert scaling is not None
-            gain = scaling.gain.clone()
-            self.hide(group)
-            blind = self._play("held-out")
-            self.logger.record(f"hold_out/{group}", lead := self._lead(scores, blind))
+            lead = self._lead(scores, blind := self._play_with(group, times=0))
+            if 0 < lead <= EVIDENCE:
+                # Beside a blind policy, the luck of whatever that one holds is noise. A mirror image holds the same
+                # on average, and so differs only in its timing.
+                lead = max(lead, self._lead(scores, self._play_with(group, times=-1)))
+            self.logger.record(f"hold_out/{group}", lead)
             if lead > EVIDENCE:
-                scaling.gain.copy_(gain)
                 continue
+            self.hide(group)
             model.ignored_signals, scores, self._candidates = (*model.ignored_signals, group), blind, []
             if isinstance(model.ending, BestWeights):
                 # What was learned by heart scored well in training.
@@ -163,6 +164,15 @@ class HoldOut(BaseCallback):
             return evaluate_risk(
                 model, self.training_env, self._n_episodes, deterministic=True, seed=model.random_stream
             ).sample
+
+    def _play_with(self, group: str, times: int) -> Sample:
+        """On the held-out data, with these signals' distances from their means multiplied."""
+        assert self._scaling is not None
+        gain = self._scaling.gain.clone()
+        self._scaling.gain[self._signals[group]] *= times
+        scores = self._play("held-out")
+        self._scaling.gain.copy_(gain)
+        return scores
 
     def _value(self, sample: Sample) -> float:
         """The objective, less each limit's violation at the price that training has lately put on it."""

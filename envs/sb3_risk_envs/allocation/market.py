@@ -1,6 +1,7 @@
 """Allocation-v1: weights over the user's own assets, with the rest in cash."""
 
 import copy
+import math
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -95,7 +96,7 @@ class Allocation(Dynamics):
 
     def _set_history(self, history: History, first_test_row: int, period: str) -> None:
         self.history, self.prices, self.period, self._first_test_row = history, history.prices, period, first_test_row
-        self._rows = self.rows(period)
+        self._rows, self._blur = self.rows(period), 0.0
         if len(self._rows) < (self._episode_rows + 1 if self.sampling == "window" else 2):
             raise ValueError(
                 f"The {period} period has {len(self._rows)} steps with prices and features, too few for varied "
@@ -134,10 +135,17 @@ class Allocation(Dynamics):
         return episodes if episodes >= 1 else 0
 
     def draw_from(self, part: str) -> None:
-        """Draw episodes from "all" of the period, from its "held-out" end, or from the "rest"."""
+        """Draw episodes from "all" of the period, from its "held-out" end, or from the "rest".
+
+        The rest's features are blurred, or their exact values would tell a network the date and so the next move.
+        That is a smoothed bootstrap (Silverman and Young 1987), at Scott's bandwidth for the episodes that it fills.
+        """
         rows = self.rows(self.period)
         cut = len(rows) - round(self.held_out_episodes * self._episode_rows)
         self._rows = {"all": rows, "rest": rows[:cut], "held-out": rows[cut:]}[part]
+        n_features = self._features.shape[1]
+        self._blur = (cut / self._episode_rows) ** (-1 / (n_features + 4)) if part == "rest" and n_features else 0.0
+        self._usual_features = self._features[self._rows.start : self._rows.stop].mean(axis=0)
 
     @cached_property
     def observation_space(self) -> spaces.Box:
@@ -177,6 +185,8 @@ class Allocation(Dynamics):
             shares = np.sign(shares) * sizes ** (3 * len(self.assets)) ** spread
             drawn = self._bounded(self.mandate.leverage * size * shares / np.abs(shares).sum(axis=1, keepdims=True))
             state["weights"] = np.where(chance < self.random_starts, drawn, state["weights"])
+        if self._blur:
+            state["blur_shift"] = rng.integers(len(self._rows), size=n_lanes)
         return state
 
     def start_at(self, rows: np.ndarray) -> State:
@@ -232,9 +242,17 @@ class Allocation(Dynamics):
 
     def observe(self, state: State) -> np.ndarray:
         mean, square = state["trailing"][:, : len(self.assets)], state["trailing"][:, len(self.assets) :]
-        market = [state["weights"], mean, np.sqrt(square), self._features[state["row"]]]
+        market = [state["weights"], mean, np.sqrt(square), self._seen_features(state)]
         progress = [state["time"] / self.horizon, state["log_growth"], state["drawdown"]]
         return np.concatenate([*market, *(column[:, None] for column in progress)], 1, dtype=np.float32)
+
+    def _seen_features(self, state: State) -> np.ndarray:
+        """The blur is another stretch of the same features, so their means, covariances and persistence stay."""
+        features = self._features[state["row"]]
+        if "blur_shift" not in state:
+            return features
+        usual, others = self._usual_features, self._features[(state["row"] + state["blur_shift"]) % len(self._rows)]
+        return usual + (features - usual + self._blur * (others - usual)) / math.hypot(1, self._blur)
 
     def fixed_weights(self, observations: np.ndarray, weights: Any) -> np.ndarray:
         """Rebalance to these weights on every step, as far as the caps allow. A mapping or Series goes by name."""
