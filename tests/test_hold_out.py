@@ -40,9 +40,14 @@ def test_a_real_signal_is_kept_and_traded():
 
 
 def test_a_signal_is_not_lost_because_a_blind_policy_does_well_too():
-    """Always holding the asset earns four fifths of what the signal does, and the rest is within the noise."""
-    returns = 0.007 + 0.01 * SIGNAL.shift().fillna(0) + 0.02 * NOISE
-    model = learn(Allocation(returns=returns.rename("A"), features=SIGNAL, period="all", horizon=4, cost=0))
+    """The policy is fixed, and sells only on a low signal. Blind, it always holds, and does nearly as well."""
+    returns = 0.012 + 0.01 * SIGNAL.shift().fillna(0) + 0.02 * NOISE
+    env = ArrayEnv(Allocation(returns=returns.rename("A"), features=SIGNAL, period="all", horizon=4, cost=0))
+    model = RiskPPO("MlpPolicy", env, learning_rate=1e-12, seed=0, policy_kwargs={"net_arch": []})
+    head = model.policy.action_net
+    head.weight.data.zero_()[0, 3] = 10
+    head.bias.data.fill_(4)
+    model.learn(12_000)
     assert "features" not in model.ignored_signals
 
 
